@@ -1,0 +1,138 @@
+//! Turns ULPDUs into FPDUs.
+
+use crate::crc::{crc32c, crc32c_of_parts};
+use crate::framing::{Framing, Layout, pad_len};
+
+/// Frames one direction of a connection.
+#[derive(Clone, Debug)]
+pub struct Encoder {
+    framing: Framing,
+    offset: u64,
+}
+
+impl Encoder {
+    /// An encoder for the first FPDU after the startup frame.
+    pub fn new(framing: Framing) -> Self {
+        Self::at(framing, 0)
+    }
+
+    /// An encoder whose next FPDU starts `offset` bytes, a multiple of 4, after the startup frame.
+    pub fn at(framing: Framing, offset: u64) -> Self {
+        Self { framing, offset }
+    }
+
+    /// The framing in use.
+    pub fn framing(&self) -> Framing {
+        self.framing
+    }
+
+    /// The stream offset of the next FPDU.
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    /// Appends the FPDU of `ulpdu` to `out`.
+    ///
+    /// # Panics
+    /// If `ulpdu` is longer than the length field can say.
+    pub fn encode(&mut self, ulpdu: &[u8], out: &mut Vec<u8>) {
+        let mut fpdu = self.begin(ulpdu.len(), out);
+        fpdu.put(ulpdu);
+        fpdu.finish();
+    }
+
+    /// Starts an FPDU at the end of `out`, for a ULPDU that arrives in pieces.
+    ///
+    /// # Panics
+    /// If `ulpdu_len` is more than the length field can say.
+    #[inline]
+    pub fn begin<'a>(&'a mut self, ulpdu_len: usize, out: &'a mut Vec<u8>) -> FpduWriter<'a> {
+        let layout = Layout::new(self.framing, self.offset);
+        let (start, next_marker) = (out.len(), layout.marker(0));
+        let mut writer = FpduWriter { encoder: self, out, layout, start, next_marker, ulpdu_len };
+        writer.put(&length_field(ulpdu_len));
+        writer
+    }
+
+    /// Frames `header` followed by `payload` without copying `payload`. Appends the rest of the FPDU
+    /// to `out`, and returns the position in `out` at which `payload` belongs.
+    ///
+    /// # Panics
+    /// If the stream has markers, or the ULPDU is longer than the length field can say.
+    pub fn encode_around(&mut self, header: &[u8], payload: &[u8], out: &mut Vec<u8>) -> usize {
+        assert!(!self.framing.markers, "markers would split the payload");
+        let (start, ulpdu_len) = (out.len(), header.len() + payload.len());
+        out.extend_from_slice(&length_field(ulpdu_len));
+        out.extend_from_slice(header);
+        let gap = out.len();
+        out.extend_from_slice(&[0; 3][..pad_len(ulpdu_len)]);
+        let crc =
+            if self.framing.crc { crc32c_of_parts([&out[start..gap], payload, &out[gap..]]) } else { 0 };
+        out.extend_from_slice(&crc.to_le_bytes());
+        self.offset += (out.len() - start + payload.len()) as u64;
+        gap
+    }
+}
+
+#[inline]
+fn length_field(ulpdu_len: usize) -> [u8; 2] {
+    u16::try_from(ulpdu_len).expect("a ULPDU is at most 65,535 bytes").to_be_bytes()
+}
+
+/// An FPDU under construction. Dropped unfinished, it leaves no trace.
+#[derive(Debug)]
+pub struct FpduWriter<'a> {
+    encoder: &'a mut Encoder,
+    out: &'a mut Vec<u8>,
+    layout: Layout,
+    start: usize,
+    next_marker: usize,
+    ulpdu_len: usize,
+}
+
+impl FpduWriter<'_> {
+    /// Appends the next piece of the ULPDU.
+    #[inline]
+    pub fn put(&mut self, mut bytes: &[u8]) {
+        while let Some((run, rest)) = bytes.split_at_checked(self.room())
+            && !rest.is_empty()
+        {
+            self.out.extend_from_slice(run);
+            self.put_marker();
+            bytes = rest;
+        }
+        self.out.extend_from_slice(bytes);
+    }
+
+    /// Appends the pad and the CRC, once the whole ULPDU has been put.
+    #[inline]
+    pub fn finish(mut self) {
+        self.put(&[0; 3][..pad_len(self.ulpdu_len)]);
+        // A marker between pad and CRC is part of this FPDU (RFC 5044 4.4).
+        if self.room() == 0 {
+            self.put_marker();
+        }
+        let crc = if self.encoder.framing.crc { crc32c(&self.out[self.start..]) } else { 0 };
+        self.out.extend_from_slice(&crc.to_le_bytes());
+        debug_assert_eq!(self.out.len() - self.start, self.layout.wire_len(self.ulpdu_len));
+        self.encoder.offset += (self.out.len() - self.start) as u64;
+        self.start = self.out.len();
+    }
+
+    #[inline]
+    fn room(&self) -> usize {
+        self.next_marker - (self.out.len() - self.start)
+    }
+
+    fn put_marker(&mut self) {
+        self.out.extend_from_slice(&u32::from(self.layout.pointer(self.next_marker)).to_be_bytes());
+        self.next_marker += crate::MARKER_INTERVAL;
+    }
+}
+
+impl Drop for FpduWriter<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.out.truncate(self.start);
+    }
+}

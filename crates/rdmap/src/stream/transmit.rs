@@ -1,0 +1,405 @@
+//! The sending half: picks messages, cuts them into FPDUs and hands those to TCP.
+
+use std::io::IoSlice;
+
+use iwarp_ddp::{Header, Segmenter, Stag};
+use iwarp_mpa::{MAX_MULPDU, Rtr};
+use tracing::trace;
+
+use super::outbox::Outbox;
+use super::send_queue::State;
+use super::{Half, Origin, Response, Scratch, Stream};
+use crate::host::{Buffer, Ending, Host, Operation, Transport};
+use crate::{AtomicRequest, AtomicResponse, Opcode, ReadRequest, RemoteAddress};
+
+/// A call stops framing after this many bytes, so that other streams get their turn.
+const TURN: usize = 256 * 1024;
+/// The most that a call frames, and so the most that waits in the outbox: a turn, and the FPDU that
+/// crosses its end.
+pub(super) const MAX_BATCH: usize = TURN + 66 * 1024;
+/// Payloads from this size on go from the user's memory. Smaller ones are cheaper copied together.
+const LEND_FROM: usize = 16 * 1024;
+const MAX_LENT: usize = TURN / LEND_FROM + 1;
+/// A message up to this size is framed by the MSS last seen, which saves a system call.
+const TRUST_MSS_UP_TO: usize = 512;
+
+/// A message with a payload, part of which may have been framed.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Outgoing {
+    segmenter: Segmenter,
+    source: Source,
+}
+
+impl Outgoing {
+    pub(super) fn is_response(&self) -> bool {
+        matches!(self.source, Source::Response(..))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Source {
+    /// The buffer of the send queue's current request.
+    Request,
+    Response(ReadRequest, Origin),
+}
+
+/// What one call to `transmit` works with.
+struct Turn<'a, T> {
+    transport: &'a mut T,
+    /// Framed and not yet written.
+    batch: &'a mut Vec<u8>,
+    /// The stream offset at which to stop.
+    end: u64,
+    asked_mss: bool,
+}
+
+impl<W: Buffer> Stream<W> {
+    /// Sends what can be sent, for one bounded turn, and completes what TCP has taken.
+    pub fn transmit(
+        &mut self,
+        host: &mut impl Host<Work = W>,
+        transport: &mut impl Transport,
+        scratch: &mut Scratch,
+    ) {
+        if self.output == Half::Closed {
+            return;
+        }
+        self.outbox.retry(transport);
+        let end = self.outbox.encoder.offset() + TURN as u64;
+        let mut turn = Turn { transport, batch: &mut scratch.batch, end, asked_mss: false };
+        while self.outbox.is_clear() && self.outbox.encoder.offset() < end && self.has_message() {
+            if let Err(ending) = self.frame(host, &mut turn) {
+                self.outbox.write_batch(turn.transport, turn.batch);
+                self.end(host, ending);
+            }
+            if self.config.align_fpdus {
+                self.outbox.write_batch(turn.transport, turn.batch);
+            }
+        }
+        self.outbox.write_batch(turn.transport, turn.batch);
+        self.send_queue.retire(host, self.outbox.written());
+
+        if !self.heard && !self.ended && self.nudge_at.is_none() && self.sent.fpdus > 0 {
+            self.nudge_at = self.nudges.split_off_first().map(|wait| host.now() + *wait);
+        }
+        if self.outbox.has_failed() || self.ready_to_shut_down() {
+            transport.shutdown();
+            self.output = Half::Closed;
+            self.settle(host, None);
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_message(&self) -> bool {
+        self.may_send()
+            && (self.outgoing.is_some()
+                || !self.responses.is_empty()
+                || self.request_ready()
+                || self.rtr_to_send.is_some()
+                || self.terminate_to_send.is_some())
+    }
+
+    #[inline]
+    fn request_ready(&self) -> bool {
+        // A Read RTR takes a slot like any other Read.
+        self.send_queue
+            .has_ready(usize::from(self.negotiated.ord).saturating_sub(self.rtr_read_pending.into()))
+    }
+
+    /// Frames at least one FPDU, or runs a local operation. Messages are never interleaved.
+    #[inline]
+    fn frame(
+        &mut self,
+        host: &mut impl Host<Work = W>,
+        turn: &mut Turn<'_, impl Transport>,
+    ) -> Result<(), Ending> {
+        if let Some(outgoing) = self.outgoing.take() {
+            return self.frame_payload(host, turn, outgoing);
+        }
+        if let Some(terminate) = self.terminate_to_send.take() {
+            self.frame_untagged(turn, Opcode::Terminate, terminate.as_bytes());
+        } else if let Some(rtr) = self.rtr_to_send.take() {
+            self.frame_rtr(turn, rtr);
+        } else if (self.respond_first || !self.request_ready())
+            && let Some(response) = self.responses.pop_front()
+        {
+            self.respond_first = false;
+            self.frame_response(host, turn, response)?;
+        } else {
+            self.respond_first = true;
+            self.frame_request(host, turn)?;
+        }
+        Ok(())
+    }
+
+    /// An RTR names STag 1: Chelsio adapters refuse STag 0 even in an empty message.
+    fn frame_rtr(&mut self, turn: &mut Turn<'_, impl Transport>, rtr: Rtr) {
+        let source = RemoteAddress::new(Stag(1), 0);
+        match rtr {
+            Rtr::Send => self.frame_untagged(turn, Opcode::Send, &[]),
+            Rtr::Write => self.frame_whole(turn, Opcode::Write, Opcode::Write.tagged(source), &[]),
+            Rtr::Read => {
+                let request = ReadRequest { sink: self.sink(), len: 0, source };
+                self.frame_untagged(turn, Opcode::ReadRequest, &request.encode());
+            }
+        }
+    }
+
+    #[inline]
+    fn frame_request(
+        &mut self,
+        host: &mut impl Host<Work = W>,
+        turn: &mut Turn<'_, impl Transport>,
+    ) -> Result<(), Ending> {
+        let entry = self.send_queue.current();
+        let len = entry.work.len() as u32;
+        let msn = self.send_msn[crate::Queue::Request as usize].msn();
+        let (opcode, header) = match entry.operation {
+            Operation::Send { solicited, invalidate } => {
+                let opcode = Opcode::send(solicited, invalidate.is_some());
+                (opcode, opcode.untagged(self.next_msn(opcode), invalidate))
+            }
+            Operation::Write(to) | Operation::Immediate { write: Some(to), .. } => {
+                (Opcode::Write, Opcode::Write.tagged(to))
+            }
+            Operation::Immediate { data, solicited, .. } => {
+                let opcode = if solicited { Opcode::ImmediateSolicited } else { Opcode::Immediate };
+                self.frame_untagged(turn, opcode, &data.to_be_bytes());
+                self.send_queue.advance(State::Framed(self.outbox.encoder.offset()));
+                return Ok(());
+            }
+            Operation::Read(source) => {
+                let request = ReadRequest { sink: self.sink(), len, source };
+                self.frame_untagged(turn, Opcode::ReadRequest, &request.encode());
+                self.send_queue.advance(State::Awaiting { msn, placed: 0 });
+                return Ok(());
+            }
+            Operation::Atomic(target, operation) => {
+                let request = AtomicRequest { id: msn, target, operation };
+                self.frame_untagged(turn, Opcode::AtomicRequest, &request.encode());
+                self.send_queue.advance(State::Awaiting { msn, placed: 0 });
+                return Ok(());
+            }
+            Operation::Local => {
+                if !host.run_local(&mut entry.work) {
+                    entry.state = State::Failed;
+                    return Err(Ending::LocalFailure);
+                }
+                self.send_queue.advance(State::Answered(None));
+                return Ok(());
+            }
+        };
+        self.count(opcode, &header, len as usize);
+        self.frame_payload(
+            host,
+            turn,
+            Outgoing { segmenter: Segmenter::new(header, len), source: Source::Request },
+        )
+    }
+
+    fn frame_response(
+        &mut self,
+        host: &mut impl Host<Work = W>,
+        turn: &mut Turn<'_, impl Transport>,
+        response: Response,
+    ) -> Result<(), Ending> {
+        let done = match response {
+            Response::Read(request, origin) => {
+                let header = Opcode::ReadResponse.tagged(request.sink);
+                self.count(Opcode::ReadResponse, &header, request.len as usize);
+                let (segmenter, source) =
+                    (Segmenter::new(header, request.len), Source::Response(request, origin));
+                return self.frame_payload(host, turn, Outgoing { segmenter, source });
+            }
+            Response::Atomic(request, origin) => execute(host, &request, &origin)?,
+            Response::AtomicDone(done) => done,
+        };
+        self.frame_untagged(turn, Opcode::AtomicResponse, &done.encode());
+        Ok(())
+    }
+
+    /// Frames the next FPDUs of `outgoing`, and keeps it if there are more.
+    #[inline]
+    fn frame_payload(
+        &mut self,
+        host: &mut impl Host<Work = W>,
+        turn: &mut Turn<'_, impl Transport>,
+        mut outgoing: Outgoing,
+    ) -> Result<(), Ending> {
+        let remaining = outgoing.segmenter.remaining();
+        if !turn.asked_mss && remaining.len() + Header::UNTAGGED_LEN > self.mulpdu.min(TRUST_MSS_UP_TO) {
+            turn.asked_mss = true;
+            self.mulpdu =
+                self.negotiated.send.mulpdu(self.config.fpdu_size.unwrap_or_else(|| turn.transport.mss()));
+        }
+        let (outbox, segmenter) = (&mut self.outbox, &mut outgoing.segmenter);
+        let mut cutter =
+            Cutter { outbox, turn, segmenter, mulpdu: self.mulpdu, one: self.config.align_fpdus };
+        self.sent.fpdus += match outgoing.source {
+            // An empty message touches no memory, and its STag is not checked (RFC 5040 5.2.1).
+            _ if remaining.is_empty() => cutter.cut(&[], false),
+            Source::Request => {
+                let entry = self.send_queue.current();
+                let framed = match entry.work.read(remaining.start, |bytes| cutter.cut(bytes, true)) {
+                    Some(0) => cutter.gather(&entry.work),
+                    framed => framed,
+                };
+                framed.ok_or_else(|| {
+                    entry.state = State::Failed;
+                    Ending::LocalFailure
+                })?
+            }
+            // The STag is checked again for every loan, since it may have been revoked meanwhile.
+            Source::Response(request, origin) => {
+                let (rest, crc) = (request.after(remaining.start as u32), self.negotiated.send.crc);
+                host.read_tagged(rest.source, remaining.len(), |bytes, steady| {
+                    cutter.cut(bytes, steady || !crc)
+                })
+                .map_err(|error| origin.read_fault(error.in_request(), &rest))?
+            }
+        };
+
+        if !outgoing.segmenter.is_done() {
+            self.outgoing = Some(outgoing);
+        } else if let Source::Request = outgoing.source {
+            match &mut self.send_queue.current().operation {
+                // The Immediate Data follows as a message of its own.
+                Operation::Immediate { write, .. } => *write = None,
+                _ => self.send_queue.advance(State::Framed(self.outbox.encoder.offset())),
+            }
+        }
+        Ok(())
+    }
+
+    fn frame_untagged(&mut self, turn: &mut Turn<'_, impl Transport>, opcode: Opcode, body: &[u8]) {
+        let header = opcode.untagged(self.next_msn(opcode), None);
+        self.frame_whole(turn, opcode, header, body);
+    }
+
+    /// Frames a message that fits the smallest MULPDU.
+    fn frame_whole(
+        &mut self,
+        turn: &mut Turn<'_, impl Transport>,
+        opcode: Opcode,
+        header: Header,
+        body: &[u8],
+    ) {
+        self.count(opcode, &header, body.len());
+        self.sent.fpdus += 1;
+        copy_fpdu(&mut self.outbox, turn.batch, &header, body);
+    }
+
+    #[inline]
+    fn count(&mut self, opcode: Opcode, header: &Header, len: usize) {
+        trace!(target: "iwarp::rdmap", connection = self.config.id, %opcode, to = ?header.target, len, "sending");
+        self.sent.count(opcode);
+    }
+
+    #[inline]
+    fn next_msn(&mut self, opcode: Opcode) -> u32 {
+        opcode.queue().map_or(0, |queue| self.send_msn[queue as usize].advance())
+    }
+
+    #[inline]
+    fn sink(&self) -> RemoteAddress {
+        RemoteAddress::new(self.config.sink_stag, 0)
+    }
+}
+
+pub(super) fn execute(
+    host: &mut impl Host,
+    request: &AtomicRequest,
+    origin: &Origin,
+) -> Result<AtomicResponse, Ending> {
+    let original =
+        host.atomic(request.target, request.operation).map_err(|error| origin.fault(error.in_request()))?;
+    Ok(AtomicResponse { id: request.id, original })
+}
+
+#[inline]
+fn copy_fpdu(outbox: &mut Outbox, batch: &mut Vec<u8>, header: &Header, payload: &[u8]) {
+    let mut fpdu = outbox.encoder.begin(header.wire_len() + payload.len(), batch);
+    fpdu.put(&header.encode());
+    fpdu.put(payload);
+    fpdu.finish();
+}
+
+/// Turns lent bytes of one message into FPDUs. Each method returns how many it made.
+struct Cutter<'a, 'b, T> {
+    outbox: &'a mut Outbox,
+    turn: &'a mut Turn<'b, T>,
+    segmenter: &'a mut Segmenter,
+    mulpdu: usize,
+    /// Stop after one FPDU.
+    one: bool,
+}
+
+impl<T: Transport> Cutter<'_, '_, T> {
+    /// Frames the segments that lie wholly in `bytes`, the message from its first unsent byte on.
+    #[inline]
+    fn cut(&mut self, mut bytes: &[u8], steady: bool) -> u64 {
+        if steady
+            && self.segmenter.next_len(self.mulpdu) >= LEND_FROM
+            && !self.outbox.encoder.framing().markers
+        {
+            return self.lend(bytes);
+        }
+        let mut count = 0;
+        while let Some((header, payload)) = self.take(&mut bytes, count) {
+            copy_fpdu(self.outbox, self.turn.batch, &header, payload);
+            count += 1;
+        }
+        count as u64
+    }
+
+    /// Writes the batch so far and the new FPDUs in one call, with the payloads straight from `bytes`.
+    fn lend(&mut self, mut bytes: &[u8]) -> u64 {
+        let mut lent: [(usize, &[u8]); MAX_LENT] = [(0, &[]); MAX_LENT];
+        let mut count = 0;
+        while count < MAX_LENT
+            && let Some((header, payload)) = self.take(&mut bytes, count)
+        {
+            lent[count] =
+                (self.outbox.encoder.encode_around(&header.encode(), payload, self.turn.batch), payload);
+            count += 1;
+        }
+        if count > 0 {
+            let mut pieces = [IoSlice::new(&[]); 2 * MAX_LENT + 1];
+            let mut from = 0;
+            for (pair, (gap, payload)) in pieces.chunks_exact_mut(2).zip(&lent[..count]) {
+                (pair[0], pair[1]) = (IoSlice::new(&self.turn.batch[from..*gap]), IoSlice::new(payload));
+                from = *gap;
+            }
+            pieces[2 * count] = IoSlice::new(&self.turn.batch[from..]);
+            self.outbox.write(self.turn.transport, &mut pieces[..=2 * count]);
+            self.turn.batch.clear();
+        }
+        count as u64
+    }
+
+    #[inline]
+    fn take<'p>(&mut self, bytes: &mut &'p [u8], taken: usize) -> Option<(Header, &'p [u8])> {
+        if taken > 0 && (self.one || self.outbox.encoder.offset() >= self.turn.end) {
+            return None;
+        }
+        let payload = bytes.split_off(..self.segmenter.next_len(self.mulpdu))?;
+        self.segmenter.next(self.mulpdu).map(|(header, _)| (header, payload))
+    }
+
+    /// Frames one segment that spans pieces of a gather list.
+    fn gather(&mut self, buffer: &impl Buffer) -> Option<u64> {
+        let (header, mut range) = self.segmenter.next(self.mulpdu)?;
+        debug_assert!(range.len() <= MAX_MULPDU);
+        let mut fpdu = self.outbox.encoder.begin(header.wire_len() + range.len(), self.turn.batch);
+        fpdu.put(&header.encode());
+        while !range.is_empty() {
+            range.start += buffer.read(range.start, |run| {
+                let run = &run[..run.len().min(range.len())];
+                fpdu.put(run);
+                run.len()
+            })?;
+        }
+        fpdu.finish();
+        Some(1)
+    }
+}
