@@ -1,0 +1,238 @@
+//! The STag table: what each STag lets a peer do (RFC 5040 8.1.1, RFC 5042 6).
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use iwarp_ddp::TaggedBuffer;
+use iwarp_rdmap::AccessError;
+
+use super::storage::Memory;
+use crate::device::LIMITS;
+use crate::sync::{AtomicBool, RwLock};
+use crate::{Access, Atomic, Device, Error, RegionOptions, RemoteAddress, Stag};
+
+/// One STag's view of some memory.
+pub(crate) struct Grant {
+    pub(crate) stag: Stag,
+    pub(super) memory: Arc<Memory>,
+    /// The byte of the memory that the first tagged offset names.
+    start: usize,
+    span: TaggedBuffer,
+    access: Access,
+    /// The one queue pair that may use it.
+    pub(crate) qp: Option<u32>,
+    valid: AtomicBool,
+    /// A window lasts no longer than its region.
+    region: Option<Arc<Grant>>,
+}
+
+impl Grant {
+    pub(super) fn new(
+        stag: Stag,
+        memory: Arc<Memory>,
+        range: Range<usize>,
+        options: &RegionOptions,
+        region: Option<Arc<Grant>>,
+    ) -> Result<Arc<Self>, Error> {
+        if options.base.checked_add(range.len() as u64).is_none() {
+            return Err(Error::InvalidArgument("the base offset plus the length passes 2^64"));
+        }
+        if options.qp.is_some_and(|(_, pd)| pd != memory.pd) {
+            return Err(Error::InvalidArgument("the queue pair is in another protection domain"));
+        }
+        let (span, qp) =
+            (TaggedBuffer { base: options.base, len: range.len() }, options.qp.map(|(qp, _)| qp));
+        let (start, access, valid) = (range.start, options.access, AtomicBool::new(true));
+        Ok(Arc::new(Self { stag, memory, start, span, access, qp, valid, region }))
+    }
+
+    pub(super) fn remote(&self) -> RemoteAddress {
+        RemoteAddress::new(self.stag, self.span.base)
+    }
+
+    #[inline]
+    pub(crate) fn is_valid(&self) -> bool {
+        self.valid.load(SeqCst) && self.region.as_ref().is_none_or(|region| region.valid.load(SeqCst))
+    }
+
+    /// Whether a queue pair of this domain may use the STag at all.
+    #[inline]
+    pub(crate) fn check_scope(&self, pd: u32, qp: u32) -> Result<(), AccessError> {
+        match self.memory.pd == pd && self.qp.is_none_or(|only| only == qp) {
+            true => Ok(()),
+            false => Err(AccessError::NotAssociated),
+        }
+    }
+
+    pub(crate) fn is_remote(&self) -> bool {
+        self.access != Access::LOCAL
+    }
+
+    /// Once this returns, no access is under way and none will start (RFC 5042 6.2.2).
+    pub(crate) fn revoke(&self) {
+        self.valid.store(false, SeqCst);
+        // Every access checks validity under this lock.
+        drop(self.memory.storage.write());
+    }
+
+    #[inline]
+    pub(crate) fn read<R>(
+        &self,
+        offset: u64,
+        len: usize,
+        f: impl FnOnce(&[u8], bool) -> R,
+    ) -> Result<R, AccessError> {
+        let storage = self.memory.storage.read();
+        let range = self.locate(Access::REMOTE_READ, offset, len)?;
+        Ok(f(&storage.bytes().ok_or(AccessError::InvalidStag)?[range], !self.memory.raw))
+    }
+
+    #[inline]
+    pub(crate) fn write<R>(
+        &self,
+        offset: u64,
+        len: usize,
+        f: impl FnOnce(&mut [u8]) -> R,
+    ) -> Result<R, AccessError> {
+        self.modify(Access::REMOTE_WRITE, offset, len, f)
+    }
+
+    pub(crate) fn atomic(&self, offset: u64, operation: Atomic) -> Result<u64, AccessError> {
+        self.modify(Access::REMOTE_ATOMIC, offset, 8, |bytes| {
+            // It is the address that must be aligned, not the tagged offset (RFC 7306 5.1).
+            let word = bytes.first_chunk_mut().filter(|word| word.as_ptr().cast::<u64>().is_aligned());
+            let word = word.ok_or(AccessError::Misaligned)?;
+            let old = u64::from_ne_bytes(*word);
+            *word = operation.apply(old).to_ne_bytes();
+            Ok(old)
+        })?
+    }
+
+    #[inline]
+    fn modify<R>(
+        &self,
+        need: Access,
+        offset: u64,
+        len: usize,
+        f: impl FnOnce(&mut [u8]) -> R,
+    ) -> Result<R, AccessError> {
+        let mut storage = self.memory.storage.write();
+        let range = self.locate(need, offset, len)?;
+        Ok(f(&mut storage.bytes_mut().ok_or(AccessError::InvalidStag)?[range]))
+    }
+
+    #[inline]
+    fn locate(&self, need: Access, offset: u64, len: usize) -> Result<Range<usize>, AccessError> {
+        if !self.is_valid() {
+            return Err(AccessError::InvalidStag);
+        }
+        if !self.access.contains(need) {
+            return Err(AccessError::Rights);
+        }
+        let range = self.span.locate(offset, len)?;
+        Ok(self.start + range.start..self.start + range.end)
+    }
+}
+
+/// As in verbs, an STag is a 24-bit index and an 8-bit key. Indexes follow a secret permutation, so they
+/// cannot be predicted and none recurs within 2^24 registrations.
+#[derive(Default)]
+pub(crate) struct StagTable {
+    secret: RandomState,
+    state: RwLock<Table>,
+}
+
+#[derive(Default)]
+struct Table {
+    slots: HashMap<u32, Slot>,
+    issued: u64,
+}
+
+struct Slot {
+    pd: u32,
+    grant: Option<Arc<Grant>>,
+}
+
+impl StagTable {
+    /// The valid grant with this STag.
+    #[inline]
+    pub(crate) fn get(&self, stag: Stag) -> Option<Arc<Grant>> {
+        let table = self.state.read();
+        table
+            .slots
+            .get(&index(stag))?
+            .grant
+            .as_ref()
+            .filter(|grant| grant.stag == stag && grant.is_valid())
+            .cloned()
+    }
+
+    /// Whether the STag's index belongs to a region or window of this domain, valid or not.
+    pub(crate) fn is_owned_by(&self, stag: Stag, pd: u32) -> bool {
+        self.state.read().slots.get(&index(stag)).is_some_and(|slot| slot.pd == pd)
+    }
+
+    /// A non-zero value that says nothing about any real STag.
+    pub(crate) fn decoy(&self, seed: u32) -> Stag {
+        Stag((self.secret.hash_one(("decoy", seed)) as u32).max(1))
+    }
+
+    fn reserve(&self, pd: u32) -> Result<Stag, Error> {
+        let mut table = self.state.write();
+        if table.slots.len() >= LIMITS.stags {
+            return Err(Error::InvalidArgument("a device has at most 1,048,576 regions and windows"));
+        }
+        loop {
+            table.issued += 1;
+            let index = self.permute(table.issued as u32);
+            if index != 0 && !table.slots.contains_key(&index) {
+                table.slots.insert(index, Slot { pd, grant: None });
+                return Ok(Stag(index << 8 | u32::from(self.secret.hash_one(table.issued) as u8)));
+            }
+        }
+    }
+
+    /// A Feistel network over the low 24 bits.
+    fn permute(&self, counter: u32) -> u32 {
+        let (left, right) = (0..6u8)
+            .fold((counter >> 12 & 0xfff, counter & 0xfff), |(left, right), round| {
+                (right, left ^ self.secret.hash_one((round, right)) as u32 & 0xfff)
+            });
+        left << 12 | right
+    }
+}
+
+fn index(stag: Stag) -> u32 {
+    stag.0 >> 8
+}
+
+/// Ownership of an STag index. Dropping it revokes what the index grants.
+pub(super) struct Lease {
+    pub(super) device: Device,
+    pub(super) stag: Stag,
+}
+
+impl Lease {
+    pub(super) fn new(device: &Device, pd: u32) -> Result<Self, Error> {
+        Ok(Self { device: device.clone(), stag: device.0.stags.reserve(pd)? })
+    }
+
+    /// Makes the index stand for `grant`, and revokes what it stood for.
+    pub(super) fn set(&self, grant: Option<Arc<Grant>>) {
+        let old = match self.device.0.stags.state.write().slots.get_mut(&index(self.stag)) {
+            Some(slot) => std::mem::replace(&mut slot.grant, grant),
+            None => None,
+        };
+        old.inspect(|old| old.revoke());
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let slot = self.device.0.stags.state.write().slots.remove(&index(self.stag));
+        slot.and_then(|slot| slot.grant).inspect(|grant| grant.revoke());
+    }
+}

@@ -1,0 +1,130 @@
+//! Memory windows: short-lived STags over part of a region.
+
+use std::fmt;
+use std::ops::RangeBounds;
+use std::sync::{Arc, Weak};
+
+use super::stags::{Grant, Lease};
+use crate::sync::Mutex;
+use crate::{Error, MemoryRegion, ProtectionDomain, RegionOptions, RemoteAddress, SendRequest, Stag};
+
+/// An STag that can be moved from one part of a region to another, with rights of its own. Each bind
+/// revokes the one before, and so does dropping the window or revoking its region.
+pub struct MemoryWindow {
+    pd: u32,
+    current: Arc<Mutex<Current>>,
+}
+
+struct Current {
+    lease: Arc<Lease>,
+    stag: Stag,
+}
+
+impl MemoryWindow {
+    pub(super) fn new(pd: &ProtectionDomain) -> Result<Self, Error> {
+        let lease = Arc::new(Lease::new(pd.device(), pd.0.id)?);
+        Ok(Self { pd: pd.0.id, current: Arc::new(Mutex::new(Current { stag: lease.stag, lease })) })
+    }
+
+    /// The STag of the latest bind.
+    pub fn stag(&self) -> Stag {
+        self.current.lock().stag
+    }
+
+    /// Whether a peer can use the window now.
+    pub fn is_valid(&self) -> bool {
+        let current = self.current.lock();
+        current.lease.device.0.stags.get(current.stag).is_some()
+    }
+
+    /// Exposes `range` of `region` at once, and returns the address of its first byte.
+    pub fn bind(
+        &self,
+        region: &MemoryRegion,
+        range: impl RangeBounds<usize>,
+        options: impl Into<RegionOptions>,
+    ) -> Result<RemoteAddress, Error> {
+        let binding = self.prepare(region, range, options.into())?;
+        if binding.apply() { Ok(binding.grant.remote()) } else { Err(Error::LocalProtection) }
+    }
+
+    /// A request that binds when its turn in a send queue comes, and the address it will give.
+    pub fn bind_request(
+        &self,
+        id: u64,
+        region: &MemoryRegion,
+        range: impl RangeBounds<usize>,
+        options: impl Into<RegionOptions>,
+    ) -> Result<(SendRequest, RemoteAddress), Error> {
+        let binding = self.prepare(region, range, options.into())?;
+        let remote = binding.grant.remote();
+        Ok((SendRequest::bind(id, binding), remote))
+    }
+
+    /// Ends remote access through the window. Once this returns, no byte lands.
+    pub fn revoke(&self) {
+        self.current.lock().lease.set(None);
+    }
+
+    fn prepare(
+        &self,
+        region: &MemoryRegion,
+        range: impl RangeBounds<usize>,
+        options: RegionOptions,
+    ) -> Result<Binding, Error> {
+        if region.grant.memory.pd != self.pd {
+            return Err(Error::InvalidArgument("the region is in another protection domain"));
+        }
+        if !region.is_valid() {
+            return Err(Error::InvalidArgument("the region has been revoked"));
+        }
+        let mut lease = self.current.lock().lease.clone();
+        if options.key.is_none() {
+            lease = Arc::new(Lease::new(&lease.device, self.pd)?);
+        }
+        let (memory, parent) = (region.grant.memory.clone(), Some(region.grant.clone()));
+        let grant = Grant::new(options.keyed(lease.stag), memory, region.range(range)?, &options, parent)?;
+        Ok(Binding { window: Arc::downgrade(&self.current), lease, grant })
+    }
+}
+
+impl Drop for MemoryWindow {
+    fn drop(&mut self) {
+        self.revoke();
+    }
+}
+
+impl fmt::Debug for MemoryWindow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemoryWindow").field("stag", &self.stag()).finish()
+    }
+}
+
+/// A bind that is ready to take effect.
+pub(crate) struct Binding {
+    window: Weak<Mutex<Current>>,
+    lease: Arc<Lease>,
+    grant: Arc<Grant>,
+}
+
+impl Binding {
+    pub(crate) fn pd(&self) -> u32 {
+        self.grant.memory.pd
+    }
+
+    /// Fails if the window or the region has gone meanwhile.
+    pub(crate) fn apply(&self) -> bool {
+        let Some(window) = self.window.upgrade().filter(|_| self.grant.is_valid()) else { return false };
+        let mut current = window.lock();
+        current.lease.set(None);
+        self.lease.set(Some(self.grant.clone()));
+        *current = Current { lease: self.lease.clone(), stag: self.grant.stag };
+        true
+    }
+}
+
+impl fmt::Debug for Binding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Binding").field(&self.grant.stag).finish()
+    }
+}

@@ -1,0 +1,212 @@
+//! Finds the queue pairs that have something to do.
+//!
+//! Completion queues that share queue pairs share a reactor: an epoll set of their sockets. Whoever is
+//! there takes a [`turn`](Reactor::turn): a polling thread, a blocked one, or the [`task`].
+
+mod task;
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use tokio::runtime::Handle;
+
+use self::task::Duty;
+use crate::qp::Engine;
+use crate::sync::{AtomicBool, Mutex};
+
+/// The most queue pairs that one turn serves. The kernel rotates the rest to the front.
+const EVENTS_PER_TURN: usize = 32;
+/// A queue pair that was the only active one this many times is read without asking epoll first.
+const HOT_AFTER: u32 = 4;
+/// Epoll is then still asked at one poll in this many,
+const ASK_EVERY: u32 = 16;
+/// and whenever the hot queue pair's turn moved this many bytes.
+const LONG_TURN: u64 = 8 * 1024;
+
+/// Who takes a turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Caller {
+    /// A thread that will be back at once, so the task can stand by.
+    Poller,
+    /// Anyone else.
+    Passer,
+}
+
+pub(crate) struct Reactor {
+    epoll: OwnedFd,
+    runtime: Handle,
+    members: Mutex<Members>,
+    /// Queue pairs that hold back the posts of a burst.
+    deferred: Mutex<VecDeque<Arc<Engine>>>,
+    any_deferred: AtomicBool,
+    hot: Mutex<Hot>,
+    duty: Duty,
+}
+
+/// The queue pairs that have a socket. Being here keeps one alive until its close is complete.
+#[derive(Default)]
+struct Members {
+    engines: HashMap<u32, Arc<Engine>>,
+    has_task: bool,
+}
+
+#[derive(Default)]
+struct Hot {
+    engine: std::sync::Weak<Engine>,
+    streak: u32,
+    polls: u32,
+}
+
+impl Reactor {
+    pub(crate) fn new(runtime: Handle) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            runtime,
+            members: Mutex::default(),
+            deferred: Mutex::default(),
+            any_deferred: AtomicBool::new(false),
+            hot: Mutex::default(),
+            duty: Duty::default(),
+        }))
+    }
+
+    /// Call [`ensure_task`](Self::ensure_task) next, with no lock held.
+    pub(crate) fn join(&self, engine: &Arc<Engine>) {
+        self.members.lock().engines.insert(engine.id, engine.clone());
+    }
+
+    pub(crate) fn ensure_task(self: &Arc<Self>) {
+        let mut members = self.members.lock();
+        if !members.engines.is_empty() && !std::mem::replace(&mut members.has_task, true) {
+            drop(members);
+            task::spawn(self);
+        }
+    }
+
+    pub(crate) fn leave(&self, id: u32) {
+        let mut members = self.members.lock();
+        members.engines.remove(&id);
+        if members.engines.is_empty() {
+            members.engines.shrink_to_fit();
+            self.duty.recall();
+        }
+    }
+
+    /// Changes what a member's socket is watched for. Epoll reports errors even with no interest, so
+    /// such a socket leaves the set.
+    pub(crate) fn watch(
+        &self,
+        id: u32,
+        socket: impl AsFd,
+        was: EventFlags,
+        now: EventFlags,
+    ) -> io::Result<()> {
+        let data = EventData::new_u64(id.into());
+        Ok(match (was.is_empty(), now.is_empty()) {
+            (true, true) => Ok(()),
+            (true, false) => epoll::add(&self.epoll, socket, data, now),
+            (false, false) => epoll::modify(&self.epoll, socket, data, now),
+            (false, true) => epoll::delete(&self.epoll, socket),
+        }?)
+    }
+
+    /// Lists a queue pair whose posts are held back. Returns false if nobody would come for them soon.
+    pub(crate) fn defer(&self, engine: &Arc<Engine>) -> bool {
+        let mut deferred = self.deferred.lock();
+        // A thread that falls asleep counts itself first and flushes second; here it is the reverse.
+        self.any_deferred.store(true, SeqCst);
+        let accepted = self.duty.will_flush();
+        if accepted {
+            deferred.push_back(engine.clone());
+        }
+        accepted
+    }
+
+    /// The caller is about to wait without moving bytes, so the task must.
+    pub(crate) fn hand_over(&self) {
+        self.flush();
+        self.duty.resume();
+    }
+
+    /// The caller is about to sleep on this reactor's descriptor, until it drops the result.
+    pub(crate) fn fall_asleep(&self) -> impl Drop {
+        let asleep = self.duty.fall_asleep();
+        self.flush();
+        asleep
+    }
+
+    /// Gives each queue pair that is ready one bounded turn. Returns whether any was.
+    #[inline]
+    pub(crate) fn turn(&self, caller: Caller) -> bool {
+        let mut moved = self.flush();
+        if caller == Caller::Poller {
+            self.duty.count_poll();
+            if let Some((engine, ask)) = self.hot_engine() {
+                let bytes = engine.try_turn();
+                moved |= bytes > 0;
+                if !ask && bytes < LONG_TURN {
+                    return moved;
+                }
+            }
+        }
+        self.serve_ready() | moved
+    }
+
+    /// Reading a socket blind saves a system call on the way from one message to the next.
+    #[inline]
+    fn hot_engine(&self) -> Option<(Arc<Engine>, bool)> {
+        let mut hot = self.hot.try_lock().filter(|hot| hot.streak >= HOT_AFTER)?;
+        hot.polls = hot.polls.wrapping_add(1);
+        Some((hot.engine.upgrade()?, hot.polls % ASK_EVERY == 0))
+    }
+
+    fn serve_ready(&self) -> bool {
+        let mut space = [MaybeUninit::uninit(); EVENTS_PER_TURN];
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default())) else {
+            return true;
+        };
+        for event in &*events {
+            let engine = self.members.lock().engines.get(&(event.data.u64() as u32)).cloned();
+            let Some(engine) = engine else { continue };
+            engine.turn(event.flags);
+            if let Some(mut hot) = self.hot.try_lock() {
+                if hot.engine.as_ptr() == Arc::as_ptr(&engine) {
+                    hot.streak = hot.streak.saturating_add(1);
+                } else {
+                    (hot.engine, hot.streak) = (Arc::downgrade(&engine), 0);
+                }
+            }
+        }
+        !events.is_empty()
+    }
+
+    /// Sends the posts that were held back. Returns whether there were any.
+    #[inline]
+    fn flush(&self) -> bool {
+        if !self.any_deferred.load(SeqCst) {
+            return false;
+        }
+        let count = {
+            let deferred = self.deferred.lock();
+            self.any_deferred.store(false, Relaxed);
+            deferred.len()
+        };
+        for _ in 0..count {
+            let engine = self.deferred.lock().pop_front();
+            engine.inspect(|engine| engine.flush());
+        }
+        true
+    }
+}
+
+impl AsFd for Reactor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}

@@ -1,0 +1,190 @@
+//! The tokio task that serves peers while the application is elsewhere.
+//!
+//! On duty, it waits on the reactor's descriptor. But then every packet wakes its thread, which would
+//! double the latency of an application that polls or blocks by itself. So while the application
+//! attends, the task stands by: it takes the descriptor out of tokio and looks in on a timer.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use tokio::sync::Notify;
+
+use super::{Caller, Reactor};
+use crate::socket::watch_input;
+use crate::sync::{AtomicBool, AtomicUsize};
+
+/// The first and the longest wait between two looks. A peer waits up to two of them for an application
+/// that has stopped polling. Each look takes a processor from a poller, which shows in its p99.
+const LOOKS: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(4));
+/// This many empty polls between two looks mean that the application attends.
+const ATTENDING: usize = 8;
+/// A poller may beat the task to every packet, so it tells the task of itself this often.
+const ANNOUNCE_EVERY: usize = 64;
+
+/// What the task and the application's threads know of each other.
+#[derive(Default)]
+pub(super) struct Duty {
+    /// Empty polls since the task last looked. Lost updates do no harm.
+    polls: AtomicUsize,
+    /// Threads asleep on the reactor's descriptor.
+    sleepers: AtomicUsize,
+    standing_by: AtomicBool,
+    /// Standing by without even a timer, since a thread has been asleep for a while.
+    parked: AtomicBool,
+    bell: Notify,
+}
+
+impl Duty {
+    #[inline]
+    pub(super) fn count_poll(&self) {
+        let polls = self.polls.load(Relaxed).wrapping_add(1);
+        self.polls.store(polls, Relaxed);
+        if polls.is_multiple_of(ANNOUNCE_EVERY) && !self.standing_by.load(Relaxed) {
+            self.bell.notify_one();
+        }
+    }
+
+    /// Puts the task back on duty if it stands by.
+    #[inline]
+    pub(super) fn resume(&self) {
+        self.polls.store(0, SeqCst);
+        if self.standing_by.load(SeqCst) {
+            self.bell.notify_one();
+        }
+    }
+
+    /// Has the task look at its members.
+    pub(super) fn recall(&self) {
+        self.bell.notify_one();
+    }
+
+    /// Whether deferred posts will be sent soon: by the next poll, or else by the task.
+    pub(super) fn will_flush(&self) -> bool {
+        let awake = self.sleepers.load(SeqCst) == 0;
+        if awake && !self.standing_by.load(SeqCst) {
+            self.bell.notify_one();
+        }
+        awake
+    }
+
+    pub(super) fn fall_asleep(&self) -> Asleep<'_> {
+        self.sleepers.fetch_add(1, SeqCst);
+        if !self.standing_by.load(SeqCst) {
+            self.bell.notify_one();
+        }
+        Asleep(self)
+    }
+
+    fn is_polled(&self) -> bool {
+        self.polls.swap(0, SeqCst) >= ATTENDING
+    }
+
+    fn is_attended(&self) -> bool {
+        self.has_sleeper() || self.polls.load(Relaxed) >= ATTENDING
+    }
+
+    fn has_sleeper(&self) -> bool {
+        self.sleepers.load(SeqCst) > 0
+    }
+}
+
+pub(super) struct Asleep<'a>(&'a Duty);
+
+impl Drop for Asleep<'_> {
+    fn drop(&mut self) {
+        self.0.polls.store(ATTENDING, Relaxed);
+        self.0.sleepers.fetch_sub(1, SeqCst);
+        if self.0.parked.load(SeqCst) {
+            self.0.bell.notify_one();
+        }
+    }
+}
+
+/// Runs for as long as the reactor has members.
+pub(super) fn spawn(reactor: &Arc<Reactor>) {
+    let mut shift = Shift { reactor: reactor.clone(), over: false };
+    reactor.runtime.spawn(async move {
+        while shift.serve().await {
+            shift.stand_by().await;
+        }
+    });
+}
+
+struct Shift {
+    reactor: Arc<Reactor>,
+    over: bool,
+}
+
+impl Shift {
+    /// Serves until the application attends (true) or no member is left (false).
+    async fn serve(&mut self) -> bool {
+        let Reactor { duty, members, .. } = &*self.reactor;
+        let mut fd = watch_input(self.reactor.as_fd()).ok();
+        loop {
+            while self.reactor.turn(Caller::Passer) && !duty.is_attended() {
+                duty.polls.store(0, Relaxed);
+                tokio::task::yield_now().await;
+            }
+            {
+                let mut members = members.lock();
+                if members.engines.is_empty() {
+                    // Before a successor can register the same descriptor.
+                    fd.take();
+                    (members.has_task, self.over) = (false, true);
+                    return false;
+                }
+            }
+            if duty.is_attended() {
+                return true;
+            }
+            duty.polls.store(0, Relaxed);
+            let Some(fd) = &fd else {
+                // The kernel had no room to watch the descriptor. Keep serving, slowly, and try again.
+                tokio::time::sleep(LOOKS.1).await;
+                return true;
+            };
+            tokio::select! {
+                biased;
+                Ok(mut ready) = fd.readable() => ready.clear_ready(),
+                () = duty.bell.notified() => {}
+            }
+        }
+    }
+
+    /// Returns once the application has stopped attending.
+    async fn stand_by(&self) {
+        let Reactor { duty, members, .. } = &*self.reactor;
+        duty.standing_by.store(true, SeqCst);
+        // A `resume` that came just too early to ring has cleared the count.
+        let mut attended = duty.is_polled() || duty.has_sleeper();
+        let mut wait = LOOKS.0;
+        while attended && !members.lock().engines.is_empty() {
+            self.reactor.flush();
+            let _ = tokio::time::timeout(wait, duty.bell.notified()).await;
+            wait = (wait * 2).min(LOOKS.1);
+            attended = duty.is_polled();
+            if !attended {
+                duty.parked.store(true, SeqCst);
+                if duty.has_sleeper() {
+                    duty.bell.notified().await;
+                    (attended, wait) = (duty.is_polled() || duty.has_sleeper(), LOOKS.0);
+                }
+                duty.parked.store(false, SeqCst);
+            }
+        }
+        duty.standing_by.store(false, SeqCst);
+    }
+}
+
+impl Drop for Shift {
+    /// If the runtime shuts down first, nothing would ever complete the members' work.
+    fn drop(&mut self) {
+        if !self.over {
+            let members = std::mem::take(&mut *self.reactor.members.lock());
+            members.engines.values().for_each(|engine| engine.abandon());
+        }
+        self.reactor.flush();
+    }
+}

@@ -1,0 +1,313 @@
+//! Work requests and their completions.
+
+use iwarp_rdmap::Operation;
+
+use crate::device::LIMITS;
+use crate::memory::{Binding, Domain};
+use crate::{Atomic, Buffer, Error, RemoteAddress, Stag};
+
+/// What a completed request was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CompletionKind {
+    /// A Send of any kind.
+    Send,
+    /// A Write, with or without Immediate Data.
+    Write,
+    /// A Read.
+    Read,
+    /// Immediate Data on its own.
+    Immediate,
+    /// An atomic FetchAdd.
+    FetchAdd,
+    /// An atomic CmpSwap.
+    CompareSwap,
+    /// A local invalidate.
+    LocalInvalidate,
+    /// A window bind.
+    Bind,
+    /// A receive. It took a Send, or did not succeed.
+    Recv,
+    /// A receive that took Immediate Data.
+    RecvImmediate,
+}
+
+/// A request as the queues hold it.
+#[derive(Debug)]
+pub(crate) struct Work {
+    pub(crate) id: u64,
+    pub(crate) buffer: Buffer,
+    pub(crate) kind: CompletionKind,
+    pub(crate) signaled: bool,
+    /// The local STag that a local invalidate, or a Read, invalidates.
+    pub(crate) invalidates: Option<Stag>,
+    pub(crate) binding: Option<Box<Binding>>,
+}
+
+impl Work {
+    #[inline]
+    fn new(id: u64, kind: CompletionKind, buffer: Buffer) -> Self {
+        Self { id, buffer, kind, signaled: true, invalidates: None, binding: None }
+    }
+}
+
+impl iwarp_rdmap::Buffer for Work {
+    #[inline]
+    fn len(&self) -> usize {
+        self.buffer.len()
+    }
+
+    #[inline]
+    fn read<R>(&self, offset: usize, f: impl FnOnce(&[u8]) -> R) -> Option<R> {
+        self.buffer.lend(offset, f)
+    }
+
+    #[inline]
+    fn write<R>(&mut self, offset: usize, f: impl FnOnce(&mut [u8]) -> R) -> Option<R> {
+        self.buffer.lend_mut(offset, f)
+    }
+}
+
+/// A request for the send queue. Its `id` is the caller's own, and comes back in the completion.
+///
+/// Requests go out and complete in posting order. The completion of a Send or Write says only that
+/// TCP has the bytes; a later Read, or a reply from the peer, shows that they arrived.
+///
+/// Atomics and Immediate Data are extensions (RFC 7306) that MPA cannot negotiate. A peer without
+/// them, such as Linux siw, terminates the connection.
+#[derive(Debug)]
+#[must_use = "post it"]
+pub struct SendRequest {
+    pub(crate) work: Work,
+    pub(crate) operation: Operation,
+    pub(crate) fence: bool,
+    /// A modifier that does not fit the operation, reported at the post.
+    misuse: Option<&'static &'static str>,
+}
+
+impl SendRequest {
+    #[inline]
+    fn new(id: u64, kind: CompletionKind, operation: Operation, buffer: Buffer) -> Self {
+        Self { work: Work::new(id, kind, buffer), operation, fence: false, misuse: None }
+    }
+
+    /// Sends `data` into the peer's next posted receive.
+    #[inline]
+    pub fn send(id: u64, data: impl Into<Buffer>) -> Self {
+        Self::new(
+            id,
+            CompletionKind::Send,
+            Operation::Send { solicited: false, invalidate: None },
+            data.into(),
+        )
+    }
+
+    /// Like [`send`](Self::send), and has the peer invalidate `stag`, one of its own.
+    pub fn send_with_invalidate(id: u64, data: impl Into<Buffer>, stag: Stag) -> Self {
+        Self::new(
+            id,
+            CompletionKind::Send,
+            Operation::Send { solicited: false, invalidate: Some(stag) },
+            data.into(),
+        )
+    }
+
+    /// Writes `data` to the peer's memory. The peer gets no completion.
+    #[inline]
+    pub fn write(id: u64, data: impl Into<Buffer>, to: RemoteAddress) -> Self {
+        Self::new(id, CompletionKind::Write, Operation::Write(to), data.into())
+    }
+
+    /// Like [`write`](Self::write), followed by Immediate Data that completes one of the peer's receives.
+    pub fn write_with_immediate(id: u64, data: impl Into<Buffer>, to: RemoteAddress, immediate: u64) -> Self {
+        let operation = Operation::Immediate { write: Some(to), data: immediate, solicited: false };
+        Self::new(id, CompletionKind::Write, operation, data.into())
+    }
+
+    /// Sends eight bytes that complete one of the peer's receives without touching its buffer.
+    pub fn immediate(id: u64, immediate: u64) -> Self {
+        let operation = Operation::Immediate { write: None, data: immediate, solicited: false };
+        Self::new(id, CompletionKind::Immediate, operation, Buffer::empty())
+    }
+
+    /// Fills `into` from the peer's memory. `into` needs no STag or remote rights.
+    #[inline]
+    pub fn read(id: u64, into: impl Into<Buffer>, from: RemoteAddress) -> Self {
+        Self::new(id, CompletionKind::Read, Operation::Read(from), into.into())
+    }
+
+    /// Like [`read`](Self::read), and invalidates `stag`, one of this side's, before it completes.
+    pub fn read_with_invalidate(id: u64, into: impl Into<Buffer>, from: RemoteAddress, stag: Stag) -> Self {
+        let mut request = Self::read(id, into, from);
+        request.work.invalidates = Some(stag);
+        request
+    }
+
+    /// Changes an aligned 64-bit word of the peer's. [`Completion::original`] has its old value.
+    pub fn atomic(id: u64, at: RemoteAddress, operation: Atomic) -> Self {
+        Self::atomic_into(id, Buffer::empty(), at, operation)
+    }
+
+    /// Like [`atomic`](Self::atomic), and also stores the old value, in native byte order, in the 8
+    /// bytes of `into`.
+    pub fn atomic_into(id: u64, into: impl Into<Buffer>, at: RemoteAddress, operation: Atomic) -> Self {
+        let kind = match operation {
+            Atomic::FetchAdd { .. } => CompletionKind::FetchAdd,
+            _ => CompletionKind::CompareSwap,
+        };
+        Self::new(id, kind, Operation::Atomic(at, operation), into.into())
+    }
+
+    /// Invalidates `stag`, a region or window of this side's, when its turn comes.
+    pub fn local_invalidate(id: u64, stag: Stag) -> Self {
+        let mut request = Self::new(id, CompletionKind::LocalInvalidate, Operation::Local, Buffer::empty());
+        request.work.invalidates = Some(stag);
+        request
+    }
+
+    pub(crate) fn bind(id: u64, binding: Binding) -> Self {
+        let mut request = Self::new(id, CompletionKind::Bind, Operation::Local, Buffer::empty());
+        request.work.binding = Some(Box::new(binding));
+        request
+    }
+
+    /// Asks for an event at the peer. Only for Sends and Immediate Data.
+    #[inline]
+    pub fn solicited(mut self) -> Self {
+        match &mut self.operation {
+            Operation::Send { solicited, .. } | Operation::Immediate { solicited, .. } => *solicited = true,
+            _ => self.misuse = Some(&"only a Send or Immediate Data can be solicited"),
+        }
+        self
+    }
+
+    /// Gives a completion only on failure. On success the buffer is dropped.
+    #[inline]
+    pub fn unsignaled(mut self) -> Self {
+        self.work.signaled = false;
+        self
+    }
+
+    /// Holds the request back until all earlier Reads and atomics have been answered. Without this, a
+    /// Read may see a later Write (RFC 5040 5.5).
+    #[inline]
+    pub fn fence(mut self) -> Self {
+        self.fence = true;
+        self
+    }
+
+    /// The caller's id.
+    pub fn id(&self) -> u64 {
+        self.work.id
+    }
+
+    /// Takes the buffer back.
+    pub fn into_buffer(self) -> Buffer {
+        self.work.buffer
+    }
+
+    #[inline]
+    pub(crate) fn awaits_response(&self) -> bool {
+        matches!(self.operation, Operation::Read(_) | Operation::Atomic(..))
+    }
+
+    #[inline]
+    pub(crate) fn check(&self, pd: &Domain) -> Result<(), Error> {
+        let Work { buffer, invalidates, binding, .. } = &self.work;
+        let problem = if let Some(misuse) = self.misuse {
+            misuse
+        } else if buffer.len() > LIMITS.message_len {
+            "a message is at most 4,294,967,295 bytes"
+        } else if matches!(self.operation, Operation::Atomic(..)) && !matches!(buffer.len(), 0 | 8) {
+            "an atomic's result takes 8 bytes"
+        } else if invalidates.is_some_and(|stag| !pd.device.0.stags.is_owned_by(stag, pd.id)) {
+            "the STag to invalidate is not one of this protection domain's"
+        } else if binding.as_ref().is_some_and(|binding| binding.pd() != pd.id) {
+            "the window is in another protection domain"
+        } else {
+            return buffer.check(pd.id, self.awaits_response());
+        };
+        Err(Error::InvalidArgument(problem))
+    }
+}
+
+/// A request for a receive queue: room for one Send, or for the notice of Immediate Data.
+#[derive(Debug)]
+#[must_use = "post it"]
+pub struct RecvRequest(pub(crate) Work);
+
+impl RecvRequest {
+    /// A receive into `buffer`. A longer Send terminates the connection.
+    #[inline]
+    pub fn new(id: u64, buffer: impl Into<Buffer>) -> Self {
+        Self(Work::new(id, CompletionKind::Recv, buffer.into()))
+    }
+
+    /// The caller's id.
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    /// Takes the buffer back.
+    pub fn into_buffer(self) -> Buffer {
+        self.0.buffer
+    }
+}
+
+/// The end of a work request. Every request gets exactly one, unless it is unsignaled and succeeds.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The request's id.
+    pub id: u64,
+    /// The [`id`](crate::QueuePair::id) of its queue pair.
+    pub qp: u32,
+    /// What it was.
+    pub kind: CompletionKind,
+    /// An error is the reason that the connection ended: [`Error::Closed`] after a clean close.
+    pub result: Result<(), Error>,
+    /// The request did not succeed, but was not itself the cause.
+    pub flushed: bool,
+    /// The request's buffer, whole. After an error, the contents of one that receives are undefined.
+    pub buffer: Buffer,
+    /// The bytes moved. For received Immediate Data, those of the Write just before it, if any.
+    pub len: usize,
+    /// The peer asked for an event.
+    pub solicited: bool,
+    /// The local STag that this request or message invalidated.
+    pub invalidated: Option<Stag>,
+    /// The Immediate Data received.
+    pub immediate: Option<u64>,
+    /// An atomic's word before the operation.
+    pub original: Option<u64>,
+}
+
+impl Completion {
+    #[inline]
+    pub(crate) fn new(qp: u32, work: Work, len: usize) -> Self {
+        Self {
+            id: work.id,
+            qp,
+            kind: work.kind,
+            result: Ok(()),
+            flushed: false,
+            buffer: work.buffer,
+            len,
+            solicited: false,
+            invalidated: None,
+            immediate: None,
+            original: None,
+        }
+    }
+
+    /// The completion if it succeeded, for use with `?`. Otherwise its buffer is dropped.
+    #[inline]
+    pub fn ok(self) -> Result<Self, Error> {
+        self.result.clone().map(|()| self)
+    }
+
+    /// The bytes that were moved. If the buffer is a `Vec`, this is that `Vec`, cut to length.
+    pub fn into_data(self) -> Vec<u8> {
+        self.buffer.into_prefix(if self.immediate.is_some() { 0 } else { self.len })
+    }
+}
