@@ -66,7 +66,7 @@ impl SharedReceiveQueue {
         state.receives.push_back(request.0);
         let waiting = mem::take(&mut state.waiting);
         drop(state);
-        waiting.iter().filter_map(Weak::upgrade).for_each(|engine| engine.resume());
+        waiting.iter().filter_map(Weak::upgrade).for_each(|engine| engine.use_receives());
         Ok(())
     }
 

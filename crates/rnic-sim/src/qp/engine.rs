@@ -144,8 +144,13 @@ impl Engine {
         Ok(())
     }
 
+    /// Unless this is the `last` of a list, call [`use_receives`](Self::use_receives) afterwards.
     #[inline]
-    pub(super) fn post_recv(self: &Arc<Self>, request: RecvRequest) -> Result<(), Refused<RecvRequest>> {
+    pub(super) fn post_recv(
+        self: &Arc<Self>,
+        request: RecvRequest,
+        last: bool,
+    ) -> Result<(), Refused<RecvRequest>> {
         let mut state = self.lock();
         let admitted = request.0.buffer.check(self.setup.pd.0.id, true).and_then(|()| match self.setup.srq {
             Some(_) => {
@@ -157,20 +162,27 @@ impl Engine {
             return Err(Refused { error, request });
         }
         state.queues.receives.push_back(request.0);
-        if state.queues.ending.is_some() || state.link.as_ref().is_some_and(|link| link.stream.is_stalled()) {
-            self.drive(&mut state, exchange);
+        if last {
+            self.use_receives_locked(&mut state);
         }
         Ok(())
+    }
+
+    /// Goes on with a Send that waits for a receive, or flushes receives that came too late.
+    pub(crate) fn use_receives(self: &Arc<Self>) {
+        self.use_receives_locked(&mut self.lock());
+    }
+
+    #[inline]
+    fn use_receives_locked(self: &Arc<Self>, state: &mut State) {
+        if state.queues.ending.is_some() || state.link.as_ref().is_some_and(|link| link.stream.is_stalled()) {
+            self.drive(state, exchange);
+        }
     }
 
     /// Sends what posts have left.
     pub(crate) fn flush(self: &Arc<Self>) {
         self.drive(&mut self.lock(), Link::transmit);
-    }
-
-    /// Goes on with a Send that waits for a receive.
-    pub(crate) fn resume(self: &Arc<Self>) {
-        self.drive(&mut self.lock(), exchange);
     }
 
     /// One turn, for what epoll reported.

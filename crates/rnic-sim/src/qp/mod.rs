@@ -180,7 +180,7 @@ impl QueuePair {
     /// Posts a receive. Post them before connecting if the peer may send at once.
     #[inline]
     pub fn post_recv(&self, request: RecvRequest) -> Result<(), Refused<RecvRequest>> {
-        self.0.post_recv(request)
+        self.0.post_recv(request, true)
     }
 
     /// Posts receives in order. At the first refusal it stops, and returns that request and all after it.
@@ -188,7 +188,9 @@ impl QueuePair {
         &self,
         list: impl IntoIterator<Item = RecvRequest>,
     ) -> Result<(), Refused<Vec<RecvRequest>>> {
-        post_each(list, |request| self.0.post_recv(request))
+        let outcome = post_each(list, |request| self.0.post_recv(request, false));
+        self.0.use_receives();
+        outcome
     }
 
     /// Begins a graceful close: what is posted is finished, and what is posted later is flushed. The peer

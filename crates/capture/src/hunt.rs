@@ -1,0 +1,158 @@
+//! Finds an FPDU boundary without having followed the length fields to it.
+
+use iwarp_ddp::{Header, Target};
+use iwarp_mpa::{CRC_LEN, Decoder, Framing, LENGTH_LEN, MARKER_INTERVAL, MARKER_LEN, pad_len};
+use iwarp_rdmap::{Opcode, Segment};
+
+/// The bytes needed to judge a header, even with a marker in it.
+const HEAD_LEN: usize = MARKER_LEN + LENGTH_LEN + Header::UNTAGGED_LEN;
+
+pub(crate) enum Hunt {
+    /// An FPDU starts at this position, and this decoder fits it.
+    Found(usize, Decoder),
+    /// None starts before this position; more bytes are needed to go on.
+    Wait(usize),
+}
+
+/// Searches `bytes`. `known` is the decoder at their start, if the startup frames were seen. With `last`,
+/// no more bytes will follow.
+pub(crate) fn hunt(bytes: &[u8], known: Option<&Decoder>, last: bool) -> Hunt {
+    let Some(known) = known else {
+        for at in 0..bytes.len() {
+            match guess(&bytes[at..], last) {
+                Some(Some(decoder)) => return Hunt::Found(at, decoder),
+                Some(None) => {}
+                None => return Hunt::Wait(at),
+            }
+        }
+        return Hunt::Wait(bytes.len());
+    };
+    // FPDUs start at multiples of 4.
+    for at in (known.offset().wrapping_neg() as usize % 4..bytes.len()).step_by(4) {
+        let decoder = Decoder::at(known.framing(), known.offset() + at as u64);
+        match confirm(&decoder, &bytes[at..], last) {
+            Some(true) => return Hunt::Found(at, decoder),
+            None if !last => return Hunt::Wait(at),
+            _ => {}
+        }
+    }
+    Hunt::Wait(bytes.len())
+}
+
+/// The framing under which an FPDU starts `bytes`, if any does; `None` if it is too early to say.
+pub(crate) fn guess(bytes: &[u8], last: bool) -> Option<Option<Decoder>> {
+    if bytes.len() < HEAD_LEN && !last {
+        return None;
+    }
+    let leading_marker = bytes.starts_with(&[0; MARKER_LEN]);
+    let control = bytes.get(LENGTH_LEN + if leading_marker { MARKER_LEN } else { 0 }..);
+    if !control
+        .is_some_and(|control| matches!(control, [ddp, rdmap, ..] if ddp & 0x3f == 1 && rdmap & 0xf0 == 0x40))
+    {
+        return Some(None);
+    }
+    let mut too_early = false;
+    for crc in [true, false] {
+        let phases = (0..MARKER_INTERVAL as u64).step_by(4);
+        let marked = phases.map(|phase| Decoder::at(Framing { crc, markers: true }, phase));
+        for decoder in [Decoder::new(Framing { crc, markers: false })].into_iter().chain(marked) {
+            match confirm(&decoder, bytes, last) {
+                Some(true) => return Some(Some(decoder)),
+                verdict => too_early |= verdict.is_none() && !last,
+            }
+        }
+    }
+    (!too_early).then_some(None)
+}
+
+/// Whether an FPDU starts `bytes`. A CRC settles it. Without one, the next header must look right too,
+/// and the one after that unless the CRC field is zero.
+fn confirm(decoder: &Decoder, mut bytes: &[u8], last: bool) -> Option<bool> {
+    let mut decoder = decoder.clone();
+    let mut needed = 2;
+    loop {
+        if !starts_plausibly(&decoder, bytes)? {
+            return Some(false);
+        }
+        if needed == 0 {
+            return Some(true);
+        }
+        let fpdu = decoder.peek(bytes)?;
+        if decoder.framing().crc || fpdu.verify_markers().is_err() {
+            return Some(fpdu.verify_markers().is_ok() && fpdu.verify_crc().is_ok());
+        }
+        needed = if fpdu.wire().ends_with(&[0; CRC_LEN]) { 0 } else { needed - 1 };
+        decoder.advance(fpdu.wire().len());
+        bytes = &bytes[fpdu.wire().len()..];
+        if bytes.is_empty() && last {
+            return Some(needed == 0);
+        }
+    }
+}
+
+/// Whether the header at the start of `bytes` is one that a correct sender would write.
+pub(crate) fn starts_plausibly(decoder: &Decoder, bytes: &[u8]) -> Option<bool> {
+    let len = decoder.ulpdu_len(bytes)?;
+    let mut head = [0; Header::UNTAGGED_LEN];
+    let head = &mut head[..len.min(Header::UNTAGGED_LEN)];
+    let is_marker = |at: usize| {
+        decoder.framing().markers && (decoder.offset() as usize + at) % MARKER_INTERVAL < MARKER_LEN
+    };
+    let mut positions = (0..).filter(|at| !is_marker(*at)).skip(LENGTH_LEN);
+    for byte in head.iter_mut() {
+        *byte = *bytes.get(positions.next()?)?;
+    }
+    Some(Segment::parse(head).is_some_and(|segment| {
+        let queue = match segment.header.target {
+            Target::Tagged { .. } => None,
+            Target::Untagged { queue, .. } => Some(queue),
+        };
+        let fits = |opcode: Opcode| opcode.queue().map(|queue| queue as u32) == queue;
+        head[0] & 0x3f == 1 && head[1] & 0xf0 == 0x40 && segment.opcode().is_some_and(fits)
+    }))
+}
+
+/// An FPDU read with its markers wherever they are, for a sender that misplaces them.
+pub(crate) struct Stray {
+    pub(crate) wire_len: usize,
+    pub(crate) ulpdu: Vec<u8>,
+    /// Each marker's position in the FPDU.
+    pub(crate) markers: Vec<usize>,
+    pub(crate) little_endian: bool,
+}
+
+impl Stray {
+    /// Whether the markers are not where `decoder` expects them.
+    pub(crate) fn is_misplaced(&self, decoder: &Decoder) -> bool {
+        let due = ((decoder.offset() as usize).wrapping_neg() % MARKER_INTERVAL..self.wire_len)
+            .step_by(MARKER_INTERVAL);
+        !due.eq(self.markers.iter().copied())
+    }
+
+    /// Whether this reading explains more than a wrong pointer in the right place would.
+    pub(crate) fn is_off(&self, decoder: &Decoder) -> bool {
+        self.little_endian
+            || self.markers.iter().any(|at| !(decoder.offset() as usize + at).is_multiple_of(MARKER_INTERVAL))
+    }
+
+    /// Takes every word that points back to the length field, in either byte order, for a marker.
+    pub(crate) fn read(bytes: &[u8]) -> Option<Self> {
+        let start = if *bytes.first_chunk()? == [0; MARKER_LEN] { MARKER_LEN } else { 0 };
+        let ulpdu_len = usize::from(u16::from_be_bytes(*bytes[start..].first_chunk()?));
+        let (mut body, mut markers, mut little_endian) = (Vec::new(), vec![0; start / MARKER_LEN], false);
+        let mut at = start;
+        while body.len() < LENGTH_LEN + ulpdu_len + pad_len(ulpdu_len) + CRC_LEN {
+            let word = *bytes[at..].first_chunk::<4>()?;
+            let (value, distance) = (u32::from_be_bytes(word), (at - start) as u16);
+            let spaced = markers.last().is_none_or(|last| at - last >= MARKER_INTERVAL);
+            if at > start && spaced && (value == distance.into() || value == distance.swap_bytes().into()) {
+                little_endian |= value != distance.into();
+                markers.push(at);
+            } else {
+                body.extend(word);
+            }
+            at += 4;
+        }
+        Some(Self { wire_len: at, ulpdu: body[LENGTH_LEN..][..ulpdu_len].to_vec(), markers, little_endian })
+    }
+}

@@ -1,0 +1,58 @@
+//! Turns a failure into one line: what was tried, the cause, and the likely cure.
+
+use std::io::{self, ErrorKind, Write};
+
+use rnic_sim::{Cause, Error, Stage};
+
+pub(crate) fn report(error: &anyhow::Error) {
+    let cure = error.chain().find_map(|cause| match cause.downcast_ref::<Error>() {
+        Some(error) => cure(error),
+        None => io_cure(cause.downcast_ref()?),
+    });
+    let _ =
+        writeln!(io::stderr(), "iwarp: {error:#}{}", cure.map_or(String::new(), |cure| format!("; {cure}")));
+}
+
+fn cure(error: &Error) -> Option<&'static str> {
+    Some(match error {
+        Error::ConnectionRefused => return io_cure(&ErrorKind::ConnectionRefused.into()),
+        Error::Io(error) => return io_cure(error),
+        Error::TimedOut(Stage::Connect | Stage::Transfer) => return io_cure(&ErrorKind::TimedOut.into()),
+        Error::TimedOut(Stage::Startup) => "something listens there but does not answer MPA: check the port",
+        Error::TimedOut(Stage::Rtr) => "try another --rtr type, or --rtr none",
+        Error::Rejected(_) => "see the server's log, and leave out --markers if the peer is Linux siw",
+        Error::NotMpa(_) => "check that the port is an iWARP service's",
+        Error::HungUp => {
+            "it may not speak MPA, or may need other settings: check the port, --rtr and --mpa-rev"
+        }
+        _ => match error.cause()? {
+            Cause::CRC => {
+                "data is being damaged on the way: check the link, and any --fpdu-size above the MSS"
+            }
+            Cause::NO_MATCHING_RTR => "try --rtr read, which every known peer takes",
+            Cause::INVALID_STARTUP => "check that both ends allow the same --mpa-rev",
+            Cause::NO_BUFFER | Cause::TOO_LONG | Cause::BOUNDS | Cause::SOURCE_BOUNDS => {
+                "check that both ends run the same test, with the same size"
+            }
+            Cause::UNEXPECTED_OPCODE => "the peer may lack atomics and immediate data (RFC 7306)",
+            Cause::TCP_LOST => "see the peer's log",
+            _ => "record it with --pcap FILE, and read that with iwarp decode",
+        },
+    })
+}
+
+fn io_cure(error: &io::Error) -> Option<&'static str> {
+    Some(match error.kind() {
+        ErrorKind::ConnectionRefused => "start the server first, and check its address and port",
+        ErrorKind::TimedOut | ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => {
+            "check the address, the route and any firewall"
+        }
+        ErrorKind::AddrInUse => "stop the other server, or choose another port",
+        ErrorKind::AddrNotAvailable => "give an address of this machine",
+        ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => "the peer went away: see its log",
+        _ if error.raw_os_error() == Some(rustix::io::Errno::MFILE.raw_os_error()) => {
+            "raise the limit with ulimit -n"
+        }
+        _ => return None,
+    })
+}

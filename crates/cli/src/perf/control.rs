@@ -1,0 +1,83 @@
+//! The control connection: JSON lines between the two ends.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+
+use super::measure::Tally;
+use super::spec::Spec;
+
+const MAX_LINE: u64 = 4096;
+/// The longest that one end waits for the other, outside a run.
+pub(super) const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Message {
+    Run(Spec),
+    Ready,
+    /// All the other side's data has arrived.
+    Done(Tally),
+    Failed(String),
+    Bye,
+}
+
+pub(super) enum Role {
+    Client(SocketAddr),
+    Server(TcpListener),
+}
+
+pub(super) struct Control {
+    stream: BufReader<TcpStream>,
+    pub(super) role: Role,
+}
+
+impl Control {
+    pub(super) fn new(stream: TcpStream, role: Role) -> Result<Self> {
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        Ok(Self { stream: BufReader::new(stream), role })
+    }
+
+    pub(super) fn is_client(&self) -> bool {
+        matches!(self.role, Role::Client(_))
+    }
+
+    pub(super) fn send(&mut self, message: &Message) -> Result<()> {
+        Ok(self.stream.get_mut().write_all((serde_json::to_string(message)? + "\n").as_bytes())?)
+    }
+
+    pub(super) fn receive(&mut self) -> Result<Message> {
+        let mut line = Vec::new();
+        self.stream
+            .by_ref()
+            .take(MAX_LINE)
+            .read_until(b'\n', &mut line)
+            .context("the other end does not answer as iwarp perf does")?;
+        match serde_json::from_slice(&line) {
+            Ok(Message::Failed(reason)) => bail!("the other end failed: {}", reason.escape_debug()),
+            Ok(message) => Ok(message),
+            Err(_) if line.is_empty() => bail!("the other end hung up; both ends must be iwarp perf"),
+            Err(_) => bail!(
+                "the other end is not iwarp perf: it sent \"{}\"",
+                line[..line.len().min(24)].escape_ascii()
+            ),
+        }
+    }
+
+    /// Returns once both ends have called it.
+    pub(super) fn meet(&mut self) -> Result<()> {
+        self.send(&Message::Ready)?;
+        let Message::Ready = self.receive()? else { bail!("the other end is out of step") };
+        Ok(())
+    }
+
+    /// Gives this end's figures, and waits for the other's.
+    pub(super) fn swap(&mut self, ours: Tally) -> Result<Tally> {
+        self.send(&Message::Done(ours))?;
+        let Message::Done(theirs) = self.receive()? else { bail!("the other end is out of step") };
+        Ok(theirs)
+    }
+}

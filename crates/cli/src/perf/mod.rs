@@ -1,0 +1,249 @@
+//! `iwarp perf`: bandwidth and latency, on the public API alone.
+//!
+//! The client sends each run's [`Spec`] over a control connection, and both ends then take their parts in
+//! it. Data connections go to the same port.
+
+mod control;
+mod measure;
+mod plot;
+mod rdma;
+mod report;
+mod spec;
+mod tcp;
+
+use std::io::{BufRead, BufReader};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitCode, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
+use socket2::SockRef;
+
+use self::control::{Control, Message, Role};
+use self::measure::Outcome;
+use self::report::Row;
+use self::spec::{Limit, Spec, Test, Wait};
+use crate::wire::{self, Capture, Wire};
+
+/// The sizes of `-a`, as in perftest: 2 bytes to 8 MiB.
+const SWEEP: std::ops::RangeInclusive<u32> = 1..=23;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// What to measure
+    test: Test,
+    /// The server to connect to; without it, be the server, which follows its client's settings
+    host: Option<String>,
+    /// Bytes in a message; k and m mean KiB and MiB [default: 64k for bandwidth, 2 for latency]
+    #[arg(short = 's', long, value_parser = bytes)]
+    size: Option<usize>,
+    /// Run for this many messages
+    #[arg(short = 'n', long, value_parser = clap::value_parser!(u64).range(1..))]
+    iters: Option<u64>,
+    /// Run for this long [default: 1, and 0.2 for each size of a sweep]
+    #[arg(short = 'D', long, value_name = "SECONDS", conflicts_with = "iters", value_parser = wire::seconds)]
+    duration: Option<Duration>,
+    /// Sweep all sizes from 2 bytes to 8 MiB
+    #[arg(short = 'a', long, conflicts_with = "size")]
+    all: bool,
+    /// Requests outstanding on each queue pair
+    #[arg(short = 't', long, default_value_t = 128)]
+    tx_depth: usize,
+    /// Queue pairs, all on one completion queue
+    #[arg(short = 'q', long, default_value_t = 1)]
+    qp: usize,
+    /// Requests in each post
+    #[arg(short = 'l', long, alias = "post_list", default_value_t = 1)]
+    post_list: usize,
+    /// Send both ways at once, and report the sum
+    #[arg(short = 'b', long)]
+    bidirectional: bool,
+    /// Sleep until completions come, instead of polling
+    #[arg(short = 'e', long)]
+    events: bool,
+    /// Wait with .await, in a tokio runtime
+    #[arg(long = "await", conflicts_with = "events")]
+    awaiting: bool,
+    /// The server's port; 0 lets it pick one
+    #[arg(short = 'p', long, default_value_t = 18515)]
+    port: u16,
+    /// The address to listen on [default: 127.0.0.1]
+    #[arg(long, value_name = "ADDR", conflicts_with = "host")]
+    bind: Option<String>,
+    /// Run both ends, as two processes on loopback
+    #[arg(long, conflicts_with_all = ["host", "bind"])]
+    local: bool,
+    /// Keep this many more queue pairs connected and idle, and report what they cost
+    #[arg(long, value_name = "COUNT", default_value_t = 0)]
+    idle: usize,
+    /// Check every message's data, which takes time; a Write is read back
+    #[arg(long)]
+    verify: bool,
+    /// Measure plain TCP too
+    #[arg(long)]
+    vs_tcp: bool,
+    /// Print one JSON object for each size
+    #[arg(long)]
+    json: bool,
+    /// Draw the operation's bandwidth and latency beside TCP's; sweeps all sizes unless given -s
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
+    #[command(flatten)]
+    wire: Wire,
+}
+
+fn bytes(text: &str) -> Result<usize, String> {
+    let lower = text.to_ascii_lowercase();
+    let number = lower.trim_end_matches("ib").trim_end_matches('b');
+    let (digits, shift) = [("k", 10), ("m", 20), ("g", 30)]
+        .iter()
+        .find_map(|(suffix, shift)| Some((number.strip_suffix(suffix)?, *shift)))
+        .unwrap_or((number, 0));
+    let size = digits.parse::<usize>().ok().and_then(|count| count.checked_mul(1 << shift));
+    size.ok_or_else(|| "give a number of bytes, such as 64, 4k or 1m".into())
+}
+
+pub(crate) fn run(args: &Args) -> Result<ExitCode> {
+    wire::raise_descriptor_limit();
+    let capture = args.wire.startup.capture()?;
+    let specs = specs(args)?;
+    if args.local {
+        let (_server, address) = LocalServer::start(args)?;
+        client(&[address], &specs, args, &capture)?;
+    } else if let Some(host) = &args.host {
+        client(&wire::resolve(host, args.port)?, &specs, args, &capture)?;
+    } else {
+        server(args, &capture)?;
+    }
+    capture.check().map(|()| ExitCode::SUCCESS)
+}
+
+fn specs(args: &Args) -> Result<Vec<Spec>> {
+    let sizes: Vec<usize> = match (args.test, args.size) {
+        (_, Some(size)) => vec![size],
+        (Test::AtomicLat, _) => vec![8],
+        _ if args.all || args.plot.is_some() => SWEEP.map(|power| 1 << power).collect(),
+        (test, _) => vec![if test.is_latency() { 2 } else { 65_536 }],
+    };
+    let duration = args.duration.unwrap_or(Duration::from_millis(if sizes.len() > 1 { 200 } else { 1000 }));
+    let spec = |size| Spec {
+        test: args.test,
+        tcp: false,
+        size,
+        limit: args.iters.map_or(Limit::Time(duration), Limit::Count),
+        depth: args.tx_depth,
+        qps: args.qp,
+        idle: args.idle,
+        list: args.post_list,
+        bidirectional: args.bidirectional,
+        wait: [(args.events, Wait::Block), (args.awaiting, Wait::Await)]
+            .iter()
+            .find(|(set, _)| *set)
+            .map_or(Wait::Poll, |w| w.1),
+        verify: args.verify,
+    };
+    sizes.into_iter().map(|size| spec(size).checked()).collect()
+}
+
+fn client(addresses: &[SocketAddr], specs: &[Spec], args: &Args, capture: &Capture) -> Result<()> {
+    let target = addresses.first().context("the host has no address")?;
+    let attempts = addresses.iter().map(|address| TcpStream::connect_timeout(address, args.wire.timeout));
+    let stream = attempts
+        .reduce(Result::or)
+        .context("the host has no address")?
+        .with_context(|| format!("cannot connect to {target}"))?;
+    let role = Role::Client(stream.peer_addr()?);
+    let mut control = Control::new(stream, role)?;
+    let mut measure = |spec: Spec| -> Result<Outcome> {
+        control.send(&Message::Run(spec))?;
+        take_part(&spec, &mut control, args, capture)
+    };
+
+    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} sizes, {eta} left")?;
+    let progress = if specs.len() > 1 {
+        ProgressBar::new(specs.len() as u64).with_style(style)
+    } else {
+        ProgressBar::hidden()
+    };
+    let mut plotted = Vec::new();
+    for (index, spec) in specs.iter().enumerate() {
+        let mut row_for = |spec: Spec| -> Result<Row> {
+            let tcp = (args.vs_tcp || args.plot.is_some()).then_some(Spec { tcp: true, ..spec });
+            Ok(Row { spec, rdma: measure(spec)?, tcp: tcp.map(&mut measure).transpose()? })
+        };
+        let row = row_for(*spec)?;
+        progress.suspend(|| if args.json { row.print_json() } else { row.print(index == 0) })?;
+        if args.plot.is_some() {
+            plotted.extend(spec.companion().map(row_for).transpose()?.into_iter().chain([row]));
+        }
+        progress.inc(1);
+    }
+    progress.finish_and_clear();
+    control.send(&Message::Bye)?;
+    let Some(path) = &args.plot else { return Ok(()) };
+    plot::draw(path, &plotted).with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn server(args: &Args, capture: &Capture) -> Result<()> {
+    let addresses = wire::resolve(args.bind.as_deref().unwrap_or(wire::DEFAULT_HOST), args.port)?;
+    let listener =
+        TcpListener::bind(&addresses[..]).with_context(|| format!("cannot listen on port {}", args.port))?;
+    SockRef::from(&listener).listen(i32::from(u16::MAX))?;
+    wire::announce(listener.local_addr()?, args.bind.is_none(), "--bind")?;
+    let stream = listener.accept()?.0;
+    SockRef::from(&listener).set_read_timeout(Some(args.wire.timeout))?;
+    let mut control = Control::new(stream, Role::Server(listener))?;
+    loop {
+        match control.receive()? {
+            Message::Run(spec) => drop(take_part(&spec.checked()?, &mut control, args, capture)?),
+            Message::Bye => return Ok(()),
+            _ => bail!("the client is out of step"),
+        }
+    }
+}
+
+/// Takes this side's part in one run, and tells the other side if that fails.
+fn take_part(spec: &Spec, control: &mut Control, args: &Args, capture: &Capture) -> Result<Outcome> {
+    let outcome = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        if spec.tcp {
+            return tcp::run(spec, control).await;
+        }
+        let device = capture.device().own_runtime(spec.wait != Wait::Await).build()?;
+        rdma::run(spec, control, &device, &args.wire.options()).await
+    });
+    outcome.inspect_err(|error| drop(control.send(&Message::Failed(format!("{error:#}")))))
+}
+
+/// The second process of `--local`.
+struct LocalServer(Child);
+
+impl LocalServer {
+    fn start(args: &Args) -> Result<(Self, SocketAddr)> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(["perf", args.test.name(), "--port", "0", "--bind", wire::DEFAULT_HOST]);
+        for (flag, value) in args.wire.settings() {
+            command.arg(format!("--{flag}")).args(value);
+        }
+        // Its failures come back over the control connection.
+        let mut server = Self(
+            command
+                .stdout(Stdio::piped())
+                .stderr(Stdio::null())
+                .spawn()
+                .context("cannot start the server")?,
+        );
+        let mut line = String::new();
+        BufReader::new(server.0.stdout.take().context("no pipe")?).read_line(&mut line)?;
+        ensure!(!line.is_empty(), "the local server did not start");
+        Ok((server, line.trim().trim_start_matches("listening on ").parse()?))
+    }
+}
+
+impl Drop for LocalServer {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}

@@ -1,0 +1,78 @@
+//! `iwarp run`: replaces this process with a program whose verbs libraries are ours.
+
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::{self, Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result};
+
+use crate::Exit;
+use crate::wire::Wire;
+
+/// The two libraries as a package names them, and as Cargo does. Their sonames are the same.
+const INSTALLED: [&str; 2] = ["libibverbs.so.1", "librdmacm.so.1"];
+const BUILT: [&str; 2] = ["libiwarp_verbs.so", "libiwarp_rdmacm.so"];
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    wire: Wire,
+}
+
+pub(crate) fn run(args: &Args) -> Result<ExitCode> {
+    let (directory, names) = find_libraries().context(Exit(125, "cannot find the verbs libraries".into()))?;
+    let mut command = Command::new(&args.command[0]);
+    command.args(&args.command[1..]);
+    // Preloading wins over a program's own search path. The loader cuts the list at spaces and colons,
+    // so such a directory is named by the library path alone.
+    let awkward = directory.as_os_str().as_bytes().contains(&b' ');
+    let preloads = names.map(|name| if awkward { name.into() } else { directory.join(name) });
+    command.env("LD_PRELOAD", prepend("LD_PRELOAD", &preloads)?);
+    if awkward || names == INSTALLED {
+        command.env("LD_LIBRARY_PATH", prepend("LD_LIBRARY_PATH", &[directory])?);
+    }
+    for (flag, value) in args.wire.settings() {
+        command
+            .env(format!("IWARP_{}", flag.to_uppercase().replace('-', "_")), value.as_deref().unwrap_or("1"));
+    }
+    if let Some(file) = &args.wire.startup.pcap {
+        args.wire.startup.capture()?;
+        command.env("IWARP_PCAP", path::absolute(file)?);
+    }
+    // With no process in between, signals and the exit status need no passing on.
+    let error = command.exec();
+    let status = if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 };
+    Err(error).context(Exit(status, format!("cannot run {}", args.command[0].display())))
+}
+
+fn find_libraries() -> Result<(PathBuf, [&'static str; 2])> {
+    let program = env::current_exe()?;
+    let beside = program.parent().unwrap_or(Path::new("/"));
+    let directories = match env::var_os("IWARP_LIB_DIR") {
+        Some(chosen) => vec![path::absolute(chosen)?],
+        None => vec![beside.to_owned(), beside.with_file_name("lib").join("iwarp")],
+    };
+    let candidates =
+        directories.iter().flat_map(|directory| [(directory.clone(), BUILT), (directory.clone(), INSTALLED)]);
+    // Beside a system's own libibverbs, only Cargo's names are ours.
+    let mut ours = candidates.filter(|(directory, names)| *names == BUILT || directory != beside);
+    ours.find(|(directory, names)| names.iter().all(|name| directory.join(name).is_file())).with_context(|| {
+        let looked: Vec<_> = directories.iter().map(|directory| directory.display().to_string()).collect();
+        format!(
+            "they are not in {}; run `cargo build --release --workspace` in a checkout, and use its target/release/iwarp or set IWARP_LIB_DIR to that folder",
+            looked.join(" or ")
+        )
+    })
+}
+
+fn prepend(variable: &str, first: &[PathBuf]) -> Result<OsString> {
+    let existing = env::var_os(variable).filter(|value| !value.is_empty());
+    env::join_paths(first.iter().cloned().chain(existing.iter().flat_map(env::split_paths)))
+        .context("the path of the verbs libraries has a colon in it: move them")
+}
