@@ -36,8 +36,8 @@ struct Stream {
     frame: Option<StartupFrame>,
     /// The framing comes from the startup frames, not from a guess.
     certain: bool,
-    /// Its markers have been found in the wrong places or byte order.
-    strays: bool,
+    /// Its markers have been found in the wrong places or byte order: whether little-endian.
+    strays: Option<bool>,
     /// Losses to report together, once it is known that they matter: gaps, and snapped bytes.
     unreported: (u64, u64),
 }
@@ -285,14 +285,15 @@ impl Conversation {
                 return Some(1);
             }
         }
-        if stream.strays || verdict.is_some_and(|(_, markers)| markers.is_err()) {
-            match Stray::read(bytes) {
+        if stream.strays.is_some() || verdict.is_some_and(|(_, markers)| markers.is_err()) {
+            match Stray::read(bytes, stream.strays) {
                 Some(stray)
-                    if stream.strays || stray.markers.iter().any(|at| *at > 0) && stray.is_off(&decoder) =>
+                    if stream.strays.is_some()
+                        || stray.markers.iter().any(|at| *at > 0) && stray.is_off(&decoder) =>
                 {
                     return Some(self.stray_fpdu(side, decoder, &bytes[..stray.wire_len], &stray, out));
                 }
-                None if stream.strays => return None,
+                None if stream.strays.is_some() => return None,
                 _ => {}
             }
         }
@@ -379,7 +380,8 @@ impl Conversation {
         out(side, Item::Fpdu(Fpdu { ulpdu: &stray.ulpdu, crc, message }), &found.0);
         decoder.advance(wire.len());
         let stream = &mut self.streams[side as usize];
-        (stream.strays, stream.mode) = (true, Mode::Framed(decoder));
+        stream.strays.get_or_insert(stray.little_endian);
+        stream.mode = Mode::Framed(decoder);
         wire.len()
     }
 }

@@ -135,8 +135,9 @@ impl Stray {
             || self.markers.iter().any(|at| !(decoder.offset() as usize + at).is_multiple_of(MARKER_INTERVAL))
     }
 
-    /// Takes every word that points back to the length field, in either byte order, for a marker.
-    pub(crate) fn read(bytes: &[u8]) -> Option<Self> {
+    /// Takes every word that points back to the length field, for a marker: in either byte order,
+    /// unless the sender's is known.
+    pub(crate) fn read(bytes: &[u8], known_little_endian: Option<bool>) -> Option<Self> {
         let start = if *bytes.first_chunk()? == [0; MARKER_LEN] { MARKER_LEN } else { 0 };
         let ulpdu_len = usize::from(u16::from_be_bytes(*bytes[start..].first_chunk()?));
         let (mut body, mut markers, mut little_endian) = (Vec::new(), vec![0; start / MARKER_LEN], false);
@@ -145,7 +146,11 @@ impl Stray {
             let word = *bytes[at..].first_chunk::<4>()?;
             let (value, distance) = (u32::from_be_bytes(word), (at - start) as u16);
             let spaced = markers.last().is_none_or(|last| at - last >= MARKER_INTERVAL);
-            if at > start && spaced && (value == distance.into() || value == distance.swap_bytes().into()) {
+            let points_back = |little: bool| {
+                known_little_endian != Some(!little)
+                    && value == u32::from(if little { distance.swap_bytes() } else { distance })
+            };
+            if at > start && spaced && (points_back(false) || points_back(true)) {
                 little_endian |= value != distance.into();
                 markers.push(at);
             } else {

@@ -349,7 +349,14 @@ fn pair_up(
             };
             let end = offset.wrapping_sub(sink.offset).saturating_add(segment.payload.len() as u64);
             let astray = (stag != sink.stag || end > len.into()) && (len == 0 || !segment.payload.is_empty());
-            if astray || segment.header.last && bytes != u64::from(len) {
+            let byte_swapped = stag.0 == sink.stag.0.swap_bytes() && bytes == u64::from(len.swap_bytes());
+            if astray && byte_swapped {
+                found.must(
+                    "read-byte-order",
+                    "RFC 5040 4.4",
+                    "it fits its Read Request only if that is read as little-endian",
+                );
+            } else if astray || segment.header.last && bytes != u64::from(len) {
                 found.must(
                     "read-response",
                     "RFC 5040 4.4",

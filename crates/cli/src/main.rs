@@ -2,11 +2,14 @@
 #![forbid(unsafe_code)]
 
 mod advice;
+mod check;
 mod decode;
 mod demo;
+mod fuzz;
 mod perf;
 mod ping;
 mod run;
+mod target;
 mod wire;
 
 use std::io::{self, Write};
@@ -38,6 +41,10 @@ enum Command {
     Perf(perf::Args),
     /// Run an unmodified libibverbs or librdmacm program on this stack
     Run(run::Args),
+    /// Test a peer against the RFCs
+    Check(check::Args),
+    /// Test how your own implementation stands up to damaged traffic
+    Fuzz(fuzz::Args),
     /// Explain a capture, and name every RFC violation in it
     Decode(decode::Args),
 }
@@ -49,6 +56,8 @@ fn main() -> ExitCode {
         Command::Ping(args) => ping::run(&args),
         Command::Perf(args) => perf::run(&args),
         Command::Run(args) => run::run(&args),
+        Command::Check(args) => check::run(&args),
+        Command::Fuzz(args) => fuzz::run(&args),
         Command::Decode(args) => decode::run(&args),
     });
     result.unwrap_or_else(|error| {

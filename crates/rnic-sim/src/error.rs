@@ -69,7 +69,7 @@ pub enum Error {
     /// The queue pair was aborted or dropped, its connect was cancelled, or the runtime shut down.
     #[error("the connection was aborted on this side")]
     Aborted,
-    /// A request's region was deregistered under it, or its invalidate or bind failed.
+    /// A request's region was deregistered under it, or what it was to bind had gone.
     #[error("a request used memory or an STag that is no longer registered")]
     LocalProtection,
     /// A completion found its queue full. It was kept, but its queue pair was stopped.

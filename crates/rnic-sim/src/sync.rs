@@ -1,8 +1,8 @@
 //! The crate's locks, in one place so that a model checker can stand in for them.
 //!
-//! They are taken in this order: a queue pair; then at most one of a region's bytes, the STag table, a
-//! completion queue, a shared receive queue or a list of the reactor. The device's atomic lock comes
-//! just before a region's bytes.
+//! They are taken in this order: a reactor's hot queue pair; a queue pair; a window or the device's
+//! atomic lock; then at most one of a region's bytes, the STag table, a completion queue, a shared
+//! receive queue or a list of the reactor.
 //!
 //! Poisoning is ignored: the only foreign code that runs under a lock sees nothing but plain bytes.
 

@@ -66,7 +66,25 @@ impl<W: Buffer> Stream<W> {
             };
             Ok(sink.map(|sink| Incoming { header, len, origin, opcode, sink }))
         });
-        checked.map_err(|cause| origin.fault(cause))
+        let segment = checked.map_err(|cause| origin.fault(cause))?;
+        if let Some(segment) = &segment {
+            self.clear_hole(host, segment)?;
+        }
+        Ok(segment)
+    }
+
+    /// Segments may come in any order, so a message may have holes. Those are zeroed, or the buffer's
+    /// old contents, perhaps another peer's, would pass for part of the message (RFC 5042 6.3.2).
+    #[inline]
+    fn clear_hole(&mut self, host: &mut impl Host<Work = W>, segment: &Incoming) -> Result<(), Ending> {
+        let (reach, start, from_zero) = match segment.sink {
+            Sink::Receive(start) => (&mut self.reach.0, start, Sink::Receive(0)),
+            Sink::Read(start) => (&mut self.reach.1, start, Sink::Read(0)),
+            _ => return Ok(()),
+        };
+        let hole = *reach..start;
+        *reach = hole.start.max(start + segment.len);
+        self.place(host, &Incoming { sink: from_zero, ..*segment }, hole, |_, sink| sink.fill(0))
     }
 
     /// A Read Response must fit the oldest Read; a peer has no other way into a Read's buffer.
@@ -218,6 +236,10 @@ impl<W: Buffer> Stream<W> {
         segment: &Incoming,
     ) -> Result<(), Ending> {
         let Incoming { header, opcode, origin, sink, len } = *segment;
+        if !self.heard {
+            (self.heard, self.nudge_at) = (true, None);
+            self.rtr_deadline.take_if(|_| !self.rtr_read_pending);
+        }
         self.received.fpdus += 1;
         self.mid_message = !header.last;
         match sink {
@@ -265,19 +287,20 @@ impl<W: Buffer> Stream<W> {
         *placed += segment.len as u64;
         // A Response of the wrong length would pass off old bytes as read (RFC 5040 5.2.2).
         let len = entry.work.len() as u64;
-        if *placed > len || segment.header.last && *placed < len {
+        if *placed > len || segment.header.last && (*placed).min(self.reach.1 as u64) < len {
             entry.state = State::Failed;
             return Err(segment.origin.fault(Cause::OPERATION_UNSPECIFIED));
         }
         if segment.header.last {
             self.send_queue.answer(true, None);
+            self.reach.1 = 0;
         }
         Ok(())
     }
 
     #[inline]
     fn complete_receive(&mut self, host: &mut impl Host<Work = W>, opcode: Opcode, received: Received) {
-        self.write_len.1 = 0;
+        (self.write_len.1, self.reach.0) = (0, 0);
         if let Some(work) = self.receiving.take() {
             host.receive_done(work, Ok(Received { solicited: opcode.is_solicited(), ..received }));
         }
@@ -294,8 +317,8 @@ impl<W: Buffer> Stream<W> {
         let malformed = || origin.fault(Cause::OPERATION_UNSPECIFIED);
         match opcode {
             Opcode::Terminate => return Err(Ending::Terminated(Terminate::from_bytes(body))),
-            // Our FIN is on its way, and tells the peer that no answer will come.
-            Opcode::ReadRequest | Opcode::AtomicRequest if self.closing && self.send_queue.is_drained() => {}
+            // Answering would let the peer put off the close for ever. Our FIN tells it not to wait.
+            Opcode::ReadRequest | Opcode::AtomicRequest if self.closing => {}
             Opcode::ReadRequest => {
                 let request = ReadRequest::parse(body).ok_or_else(malformed)?;
                 if request.len > 0 {

@@ -181,6 +181,8 @@ pub struct Stream<W> {
     receive_msn: [UntaggedQueue; 4],
     /// The receive that the Send under way is filling.
     receiving: Option<W>,
+    /// How far into that receive, and into the oldest Read, bytes have been placed.
+    reach: (usize, usize),
     /// Per queue, a message that is nothing but an RDMAP header and may still come in pieces.
     assembling: [Vec<u8>; 4],
     mid_message: bool,
@@ -229,6 +231,7 @@ impl<W: crate::Buffer> Stream<W> {
             expect_large: false,
             receive_msn: [UntaggedQueue::at(config.first_msn); 4],
             receiving: None,
+            reach: (0, 0),
             assembling: Default::default(),
             mid_message: false,
             write_len: (0, 0),
@@ -417,6 +420,8 @@ impl<W: crate::Buffer> Stream<W> {
             Ending::LocalFailure => !self.send_queue.has_failure(),
             _ => false,
         };
+        // Even a bad first FPDU shows that the initiator can receive, so it may be told what was wrong.
+        self.heard |= matches!(ending, Ending::Violation(_));
         self.ended = true;
         (self.outgoing, self.direct, self.stalled, self.rtr_to_send) = (None, None, None, None);
         (self.rtr_deadline, self.nudge_at) = (None, None);

@@ -161,7 +161,6 @@ impl<W: Buffer> Stream<W> {
     /// Verifies, checks and places one FPDU, in that order (RFC 5044 6, RFC 5041 7.1).
     #[inline]
     fn on_fpdu(&mut self, host: &mut impl Host<Work = W>, fpdu: &Fpdu<'_>) -> Result<usize, Ending> {
-        self.hear();
         fpdu.verify().map_err(|error| {
             debug!(target: "iwarp::mpa", connection = self.config.id, %error, "bad FPDU");
             Ending::Violation(Terminate::new(error.into()))
@@ -196,7 +195,6 @@ impl<W: Buffer> Stream<W> {
         }
         let Some(ulpdu_len @ DIRECT_FROM..) = self.decoder.ulpdu_len(bytes) else { return Ok(0) };
         let Some(header) = EncodedHeader::copy_from(&bytes[LENGTH_LEN..]) else { return Ok(0) };
-        self.hear();
         let Some(segment) = self.admit(host, Origin { header, ulpdu_len: ulpdu_len as u16 })? else {
             return Ok(0);
         };
@@ -220,14 +218,5 @@ impl<W: Buffer> Stream<W> {
             trailer => self.direct = Some(Direct { segment, placed: placed + payload, trailer }),
         }
         Ok(payload + skipped)
-    }
-
-    /// Even a bad first FPDU shows that the initiator can receive, so it may be told what was wrong.
-    #[inline]
-    fn hear(&mut self) {
-        if !self.heard {
-            (self.heard, self.nudge_at) = (true, None);
-            self.rtr_deadline.take_if(|_| !self.rtr_read_pending);
-        }
     }
 }

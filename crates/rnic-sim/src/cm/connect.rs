@@ -2,6 +2,7 @@
 
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
+use std::time::Duration;
 
 use iwarp_mpa::{Negotiated, NegotiationError};
 use tokio::net::TcpSocket;
@@ -52,7 +53,9 @@ impl Attempt {
 
     async fn run(&mut self, route: Route) -> Result<PeerInfo, Error> {
         let (stream, address) = match route {
-            Route::Stream(stream) => return self.handshake(stream).await,
+            Route::Stream(stream) => {
+                return self.handshake(with_room(stream, self.options.timeout).await?).await;
+            }
             Route::Dial(addresses) => self.dial_first(addresses).await?,
         };
         match self.handshake(stream).await {
@@ -111,6 +114,14 @@ impl Attempt {
         };
         start(&self.engine, socket, negotiated, options, refusal).map(|()| PeerInfo::new(&reply))
     }
+}
+
+/// Waits until earlier data leaves room for the Request, so that writing it does not block the runtime.
+async fn with_room(stream: TcpStream, timeout: Duration) -> Result<TcpStream, Error> {
+    stream.set_nonblocking(true)?;
+    let stream = tokio::net::TcpStream::from_std(stream)?;
+    tokio::time::timeout(timeout, stream.writable()).await.map_err(|_| Error::TimedOut(Stage::Startup))??;
+    Ok(stream.into_std()?)
 }
 
 impl Drop for Attempt {

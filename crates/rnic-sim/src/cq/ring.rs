@@ -62,8 +62,13 @@ impl Ring {
             std::cmp::Ordering::Greater => Room::StillOverrun,
         };
         state.entries.push_back((completion, slots.cloned()));
-        for waiter in state.waiters.extract_if(.., |waiter| urgent || waiter.on == Notify::Any) {
-            waiter.waker.wake();
+        if !state.waiters.is_empty() {
+            let mut woken = state.waiters.extract_if(.., |waiter| urgent || waiter.on == Notify::Any);
+            // One waiter is usual, and takes no allocation.
+            let (first, others) = (woken.next(), woken.collect::<Vec<_>>());
+            // Waking a task of a stopped executor drops it, and with it its place in this list.
+            drop(state);
+            first.into_iter().chain(others).for_each(|waiter| waiter.waker.wake());
         }
         room
     }

@@ -149,7 +149,7 @@ impl Buffer {
         };
         match &part.0 {
             Repr::Share(memory, range) => {
-                Some(f(&memory.storage.read().bytes()?[range.start + offset..range.end]))
+                Some(f(memory.storage.read().bytes(range.start + offset..range.end)?))
             }
             _ => Some(f(&part.as_slice()?[offset..])),
         }
@@ -168,7 +168,7 @@ impl Buffer {
             Repr::Inline(len, bytes) => Some(f(&mut bytes[offset..usize::from(*len)])),
             Repr::Vec(bytes) => Some(f(&mut bytes[offset..])),
             Repr::Share(memory, range) => {
-                Some(f(&mut memory.storage.write().bytes_mut()?[range.start + offset..range.end]))
+                Some(f(memory.storage.write().bytes_mut(range.start + offset..range.end)?))
             }
             _ => None,
         }

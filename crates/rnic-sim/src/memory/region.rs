@@ -104,7 +104,7 @@ impl MemoryRegion {
         options: RegionOptions,
     ) -> Result<Self, Error> {
         let lease = Lease::new(pd.device(), pd.0.id)?;
-        let (len, raw) = (storage.bytes().map_or(0, <[u8]>::len), matches!(storage, Storage::Raw(_)));
+        let (len, raw) = (storage.len(), matches!(storage, Storage::Raw(_)));
         let memory = Arc::new(Memory { storage: RwLock::new(storage), pd: pd.0.id, raw });
         let grant = Grant::new(options.keyed(lease.stag), memory, 0..len, &options, None)?;
         lease.set(Some(grant.clone()));
@@ -140,14 +140,20 @@ impl MemoryRegion {
     /// Copies bytes out, starting at `offset`.
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
         let range = self.range(offset..offset.saturating_add(into.len()))?;
-        self.with(|bytes| into.copy_from_slice(&bytes[range]));
+        into.copy_from_slice(self.grant.memory.storage.read().bytes(range).ok_or(Error::LocalProtection)?);
         Ok(())
     }
 
     /// Copies bytes in, starting at `offset`.
     pub fn write(&self, offset: usize, from: &[u8]) -> Result<(), Error> {
         let range = self.range(offset..offset.saturating_add(from.len()))?;
-        self.with_mut(|bytes| bytes[range].copy_from_slice(from));
+        self.grant
+            .memory
+            .storage
+            .write()
+            .bytes_mut(range)
+            .ok_or(Error::LocalProtection)?
+            .copy_from_slice(from);
         Ok(())
     }
 
@@ -159,13 +165,13 @@ impl MemoryRegion {
     /// Shows the bytes to `f`, while nothing is placed.
     #[inline]
     pub fn with<R>(&self, f: impl FnOnce(&[u8]) -> R) -> R {
-        f(self.grant.memory.storage.read().bytes().unwrap_or_default())
+        f(self.grant.memory.storage.read().bytes(0..self.len).unwrap_or_default())
     }
 
     /// Lends the bytes to `f`, while nothing is placed or sent.
     #[inline]
     pub fn with_mut<R>(&self, f: impl FnOnce(&mut [u8]) -> R) -> R {
-        f(self.grant.memory.storage.write().bytes_mut().unwrap_or_default())
+        f(self.grant.memory.storage.write().bytes_mut(0..self.len).unwrap_or_default())
     }
 
     /// Whether the STag still works: it has not been revoked or invalidated.

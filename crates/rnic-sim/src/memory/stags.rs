@@ -87,7 +87,7 @@ impl Grant {
     ) -> Result<R, AccessError> {
         let storage = self.memory.storage.read();
         let range = self.locate(Access::REMOTE_READ, offset, len)?;
-        Ok(f(&storage.bytes().ok_or(AccessError::InvalidStag)?[range], !self.memory.raw))
+        Ok(f(storage.bytes(range).ok_or(AccessError::InvalidStag)?, !self.memory.raw))
     }
 
     #[inline]
@@ -121,7 +121,7 @@ impl Grant {
     ) -> Result<R, AccessError> {
         let mut storage = self.memory.storage.write();
         let range = self.locate(need, offset, len)?;
-        Ok(f(&mut storage.bytes_mut().ok_or(AccessError::InvalidStag)?[range]))
+        Ok(f(storage.bytes_mut(range).ok_or(AccessError::InvalidStag)?))
     }
 
     #[inline]
@@ -173,6 +173,12 @@ impl StagTable {
     /// Whether the STag's index belongs to a region or window of this domain, valid or not.
     pub(crate) fn is_owned_by(&self, stag: Stag, pd: u32) -> bool {
         self.state.read().slots.get(&index(stag)).is_some_and(|slot| slot.pd == pd)
+    }
+
+    /// Revokes an STag of this domain. Even if it is invalid already, an access may still be under way.
+    pub(crate) fn revoke(&self, stag: Stag, pd: u32) {
+        let grant = self.state.read().slots.get(&index(stag)).and_then(|slot| slot.grant.clone());
+        grant.filter(|grant| grant.stag == stag && grant.memory.pd == pd).inspect(|grant| grant.revoke());
     }
 
     /// A non-zero value that says nothing about any real STag.

@@ -1,8 +1,8 @@
 //! The bytes behind a region. All of the crate's `unsafe` is in this file.
 #![allow(unsafe_code)]
 
-use std::ptr::NonNull;
-use std::slice;
+use std::ops::Range;
+use std::ptr::{self, NonNull};
 
 use crate::sync::RwLock;
 use crate::{Error, MemoryRegion, ProtectionDomain, RegionOptions};
@@ -23,26 +23,43 @@ unsafe impl Send for Raw {}
 unsafe impl Sync for Raw {}
 
 impl Storage {
-    #[inline]
-    pub(super) fn bytes(&self) -> Option<&[u8]> {
+    pub(super) fn len(&self) -> usize {
         match self {
-            Self::Owned(bytes) => Some(bytes),
-            // SAFETY: the caller of `register_raw` keeps the memory readable until the region is dropped,
-            // and dropping it replaces `Raw` with `Gone` under the lock that this borrow comes from.
-            Self::Raw(Raw(start, len)) => Some(unsafe { slice::from_raw_parts(start.as_ptr(), *len) }),
+            Self::Owned(bytes) => bytes.len(),
+            Self::Raw(Raw(_, len)) => *len,
+            Self::Gone => 0,
+        }
+    }
+
+    /// Only `range` is borrowed, since the rest of raw memory may be in use elsewhere.
+    #[inline]
+    pub(super) fn bytes(&self, range: Range<usize>) -> Option<&[u8]> {
+        match self {
+            Self::Owned(bytes) => bytes.get(range),
+            // SAFETY: the range is inside memory that the caller of `register_raw` keeps readable until the
+            // region is dropped, which replaces `Raw` with `Gone` under the lock that this borrow comes from.
+            Self::Raw(raw) => raw.part(range).map(|part| unsafe { &*part }),
             Self::Gone => None,
         }
     }
 
     #[inline]
-    pub(super) fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+    pub(super) fn bytes_mut(&mut self, range: Range<usize>) -> Option<&mut [u8]> {
         match self {
-            Self::Owned(bytes) => Some(bytes),
+            Self::Owned(bytes) => bytes.get_mut(range),
             // SAFETY: as in `bytes`. Only placement and the region's own writing methods get here, for
             // which the caller promised writable memory that nothing else refers to.
-            Self::Raw(Raw(start, len)) => Some(unsafe { slice::from_raw_parts_mut(start.as_ptr(), *len) }),
+            Self::Raw(raw) => raw.part(range).map(|part| unsafe { &mut *part }),
             Self::Gone => None,
         }
+    }
+}
+
+impl Raw {
+    #[inline]
+    fn part(&self, range: Range<usize>) -> Option<*mut [u8]> {
+        let inside = range.start <= range.end && range.end <= self.1;
+        inside.then(|| ptr::slice_from_raw_parts_mut(self.0.as_ptr().wrapping_add(range.start), range.len()))
     }
 }
 
@@ -62,11 +79,12 @@ impl ProtectionDomain {
     /// Until the region is dropped or deregistered (forgetting it is neither):
     /// - the `len` bytes at `start` stay readable. They also stay writable if a peer may write them, if
     ///   they receive a Send, Read or atomic result, or if the region's writing methods are used;
-    /// - no Rust reference to them is in use while the device may be using them. Treat them as memory
-    ///   under DMA: go through raw pointers, and expect torn data if both sides touch the same bytes.
+    /// - nothing else, not even an overlapping region, touches bytes while the device writes them, or
+    ///   changes bytes while it reads them. Other bytes of the region are the caller's to use.
     ///
-    /// Changing bytes of a posted Send or Write before it completes can cause a CRC error at the peer.
-    /// Changing bytes that a peer is Reading cannot.
+    /// C programs do break the second rule, as they may under DMA. The device only ever copies and
+    /// checksums such bytes, and copies what a peer Reads before it takes the CRC, so what they get in
+    /// practice is torn data. Rust gives no guarantee for it.
     pub unsafe fn register_raw(
         &self,
         start: NonNull<u8>,

@@ -18,12 +18,16 @@ pub struct MemoryWindow {
 struct Current {
     lease: Arc<Lease>,
     stag: Stag,
+    dropped: bool,
 }
 
 impl MemoryWindow {
     pub(super) fn new(pd: &ProtectionDomain) -> Result<Self, Error> {
         let lease = Arc::new(Lease::new(pd.device(), pd.0.id)?);
-        Ok(Self { pd: pd.0.id, current: Arc::new(Mutex::new(Current { stag: lease.stag, lease })) })
+        Ok(Self {
+            pd: pd.0.id,
+            current: Arc::new(Mutex::new(Current { stag: lease.stag, lease, dropped: false })),
+        })
     }
 
     /// The STag of the latest bind.
@@ -90,6 +94,7 @@ impl MemoryWindow {
 
 impl Drop for MemoryWindow {
     fn drop(&mut self) {
+        self.current.lock().dropped = true;
         self.revoke();
     }
 }
@@ -116,9 +121,12 @@ impl Binding {
     pub(crate) fn apply(&self) -> bool {
         let Some(window) = self.window.upgrade().filter(|_| self.grant.is_valid()) else { return false };
         let mut current = window.lock();
+        if current.dropped {
+            return false;
+        }
         current.lease.set(None);
         self.lease.set(Some(self.grant.clone()));
-        *current = Current { lease: self.lease.clone(), stag: self.grant.stag };
+        *current = Current { lease: self.lease.clone(), stag: self.grant.stag, dropped: false };
         true
     }
 }

@@ -217,6 +217,10 @@ impl Engine {
         moved
     }
 
+    pub(crate) fn set_watched(self: &Arc<Self>, watched: bool) {
+        self.drive(&mut self.lock(), |link, _| link.watched = watched);
+    }
+
     pub(super) fn disconnect(self: &Arc<Self>) {
         let mut state = self.lock();
         if state.link.is_none() {

@@ -49,9 +49,10 @@ impl<'a> Host<'a> {
         Ok(self.last_grant.insert(grant))
     }
 
-    /// An STag that is invalid already stays so.
-    fn invalidate_locally(&mut self, stag: Stag) -> bool {
-        matches!(self.grant(stag).map(Grant::revoke), Ok(()) | Err(AccessError::InvalidStag))
+    #[inline]
+    fn invalidate_locally(&self, work: &Work) {
+        let pd = &self.engine.setup.pd.0;
+        work.invalidates.inspect(|stag| pd.device.0.stags.revoke(*stag, pd.id));
     }
 
     #[cold]
@@ -103,8 +104,8 @@ impl iwarp_rdmap::Host for Host<'_> {
     }
 
     fn run_local(&mut self, work: &mut Work) -> bool {
+        self.invalidate_locally(work);
         work.binding.take().is_none_or(|binding| binding.apply())
-            && work.invalidates.is_none_or(|stag| self.invalidate_locally(stag))
     }
 
     #[inline]
@@ -119,13 +120,14 @@ impl iwarp_rdmap::Host for Host<'_> {
     fn send_done(&mut self, work: Work, outcome: Result<Option<u64>, Unfinished>) {
         let completion = match outcome {
             Ok(original) => {
-                let is_read = work.kind == CompletionKind::Read;
-                let invalidated = work.invalidates.filter(|stag| !is_read || self.invalidate_locally(*stag));
+                if work.kind == CompletionKind::Read {
+                    self.invalidate_locally(&work);
+                }
                 if !work.signaled {
                     self.engine.send_slots.fetch_sub(1, Relaxed);
                     return;
                 }
-                let len = work.buffer.len();
+                let (len, invalidated) = (work.buffer.len(), work.invalidates);
                 Completion { original, invalidated, ..Completion::new(self.engine.id, work, len) }
             }
             Err(why) => self.unfinished(work, why),

@@ -29,6 +29,8 @@ pub(super) struct Link {
     pub(super) socket: Socket,
     /// What epoll watches the socket for.
     pub(super) interest: EventFlags,
+    /// Whether epoll should watch for input at all; a poller reads a hot socket unasked.
+    pub(super) watched: bool,
     /// The task that calls back, and when it next will.
     pub(super) timer: Option<(Instant, Task)>,
     /// When to see whether the stream has been idle, and its byte count at the last look.
@@ -46,6 +48,7 @@ impl Link {
             stream,
             socket,
             interest,
+            watched: true,
             timer: None,
             idle_check: None,
             last_post: None,
@@ -93,7 +96,7 @@ impl Link {
     #[inline]
     pub(super) fn wanted_interest(&self) -> EventFlags {
         let mut interest = EventFlags::empty();
-        interest.set(EventFlags::IN, self.stream.wants_read());
+        interest.set(EventFlags::IN, self.watched && self.stream.wants_read());
         interest.set(EventFlags::OUT, self.stream.wants_write());
         interest
     }

@@ -177,6 +177,11 @@ impl QueuePair {
         outcome
     }
 
+    /// How many more requests the send queue takes now.
+    pub fn send_room(&self) -> usize {
+        self.0.setup.send_depth.saturating_sub(self.0.send_slots.load(SeqCst))
+    }
+
     /// Posts a receive. Post them before connecting if the peer may send at once.
     #[inline]
     pub fn post_recv(&self, request: RecvRequest) -> Result<(), Refused<RecvRequest>> {

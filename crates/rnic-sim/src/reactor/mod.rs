@@ -22,8 +22,9 @@ use crate::sync::{AtomicBool, Mutex};
 
 /// The most queue pairs that one turn serves. The kernel rotates the rest to the front.
 const EVENTS_PER_TURN: usize = 32;
-/// A queue pair that was the only active one this many times is read without asking epoll first.
-const HOT_AFTER: u32 = 4;
+/// A queue pair that was the only active one this many times becomes hot: pollers read it without asking
+/// epoll, and epoll stops watching its input, which takes its bookkeeping off the sender's path.
+const HOT_AFTER: u32 = 8;
 /// Epoll is then still asked at one poll in this many,
 const ASK_EVERY: u32 = 16;
 /// and whenever the hot queue pair's turn moved this many bytes.
@@ -61,6 +62,16 @@ struct Hot {
     engine: std::sync::Weak<Engine>,
     streak: u32,
     polls: u32,
+    /// Epoll does not watch the engine's input.
+    unwatched: bool,
+}
+
+impl Hot {
+    fn cool(&mut self) {
+        if std::mem::take(&mut self.unwatched) {
+            self.engine.upgrade().inspect(|engine| engine.set_watched(true));
+        }
+    }
 }
 
 impl Reactor {
@@ -154,6 +165,8 @@ impl Reactor {
                     return moved;
                 }
             }
+        } else {
+            self.hot.lock().cool();
         }
         self.serve_ready() | moved
     }
@@ -163,7 +176,12 @@ impl Reactor {
     fn hot_engine(&self) -> Option<(Arc<Engine>, bool)> {
         let mut hot = self.hot.try_lock().filter(|hot| hot.streak >= HOT_AFTER)?;
         hot.polls = hot.polls.wrapping_add(1);
-        Some((hot.engine.upgrade()?, hot.polls % ASK_EVERY == 0))
+        let engine = hot.engine.upgrade()?;
+        if !hot.unwatched && self.duty.will_look() {
+            hot.unwatched = true;
+            engine.set_watched(false);
+        }
+        Some((engine, hot.polls.is_multiple_of(ASK_EVERY)))
     }
 
     fn serve_ready(&self) -> bool {
@@ -179,6 +197,7 @@ impl Reactor {
                 if hot.engine.as_ptr() == Arc::as_ptr(&engine) {
                     hot.streak = hot.streak.saturating_add(1);
                 } else {
+                    hot.cool();
                     (hot.engine, hot.streak) = (Arc::downgrade(&engine), 0);
                 }
             }

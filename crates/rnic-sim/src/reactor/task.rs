@@ -33,6 +33,10 @@ pub(super) struct Duty {
     standing_by: AtomicBool,
     /// Standing by without even a timer, since a thread has been asleep for a while.
     parked: AtomicBool,
+    /// The application last waited by polling, and has not handed over since.
+    polling: AtomicBool,
+    /// It has held posts back since the task last looked.
+    bursting: AtomicBool,
     bell: Notify,
 }
 
@@ -41,6 +45,7 @@ impl Duty {
     pub(super) fn count_poll(&self) {
         let polls = self.polls.load(Relaxed).wrapping_add(1);
         self.polls.store(polls, Relaxed);
+        self.polling.store(true, Relaxed);
         if polls.is_multiple_of(ANNOUNCE_EVERY) && !self.standing_by.load(Relaxed) {
             self.bell.notify_one();
         }
@@ -49,6 +54,8 @@ impl Duty {
     /// Puts the task back on duty if it stands by.
     #[inline]
     pub(super) fn resume(&self) {
+        self.polling.store(false, Relaxed);
+        self.bursting.store(false, Relaxed);
         self.polls.store(0, SeqCst);
         if self.standing_by.load(SeqCst) {
             self.bell.notify_one();
@@ -63,6 +70,8 @@ impl Duty {
     /// Whether deferred posts will be sent soon: by the next poll, or else by the task.
     pub(super) fn will_flush(&self) -> bool {
         let awake = self.sleepers.load(SeqCst) == 0;
+        // A poller is about to come for them. A task that raced it would cut its bursts short.
+        self.bursting.store(self.polling.load(Relaxed), Relaxed);
         if awake && !self.standing_by.load(SeqCst) {
             self.bell.notify_one();
         }
@@ -77,12 +86,13 @@ impl Duty {
         Asleep(self)
     }
 
-    fn is_polled(&self) -> bool {
-        self.polls.swap(0, SeqCst) >= ATTENDING
+    /// Whether the task is sure to take a turn before anyone relies on epoll alone.
+    pub(super) fn will_look(&self) -> bool {
+        self.standing_by.load(SeqCst) && !self.parked.load(SeqCst)
     }
 
     fn is_attended(&self) -> bool {
-        self.has_sleeper() || self.polls.load(Relaxed) >= ATTENDING
+        self.has_sleeper() || self.polls.load(Relaxed) >= ATTENDING || self.bursting.load(Relaxed)
     }
 
     fn has_sleeper(&self) -> bool {
@@ -123,10 +133,7 @@ impl Shift {
         let Reactor { duty, members, .. } = &*self.reactor;
         let mut fd = watch_input(self.reactor.as_fd()).ok();
         loop {
-            while self.reactor.turn(Caller::Passer) && !duty.is_attended() {
-                duty.polls.store(0, Relaxed);
-                tokio::task::yield_now().await;
-            }
+            let busy = self.reactor.turn(Caller::Passer);
             {
                 let mut members = members.lock();
                 if members.engines.is_empty() {
@@ -140,6 +147,11 @@ impl Shift {
                 return true;
             }
             duty.polls.store(0, Relaxed);
+            // Tokio reports only edges, so the descriptor is awaited only after a turn that found nothing.
+            if busy {
+                tokio::task::yield_now().await;
+                continue;
+            }
             let Some(fd) = &fd else {
                 // The kernel had no room to watch the descriptor. Keep serving, slowly, and try again.
                 tokio::time::sleep(LOOKS.1).await;
@@ -158,21 +170,24 @@ impl Shift {
         let Reactor { duty, members, .. } = &*self.reactor;
         duty.standing_by.store(true, SeqCst);
         // A `resume` that came just too early to ring has cleared the count.
-        let mut attended = duty.is_polled() || duty.has_sleeper();
+        let mut attended = duty.is_attended();
         let mut wait = LOOKS.0;
         while attended && !members.lock().engines.is_empty() {
-            self.reactor.flush();
+            duty.polls.store(0, Relaxed);
             let _ = tokio::time::timeout(wait, duty.bell.notified()).await;
             wait = (wait * 2).min(LOOKS.1);
-            attended = duty.is_polled();
-            if !attended {
-                duty.parked.store(true, SeqCst);
-                if duty.has_sleeper() {
-                    duty.bell.notified().await;
-                    (attended, wait) = (duty.is_polled() || duty.has_sleeper(), LOOKS.0);
-                }
-                duty.parked.store(false, SeqCst);
+            let bursting = duty.bursting.swap(false, Relaxed);
+            if duty.polls.load(SeqCst) >= ATTENDING {
+                continue;
             }
+            duty.parked.store(true, SeqCst);
+            self.reactor.turn(Caller::Passer);
+            attended = bursting;
+            if duty.has_sleeper() {
+                duty.bell.notified().await;
+                (attended, wait) = (duty.is_attended(), LOOKS.0);
+            }
+            duty.parked.store(false, SeqCst);
         }
         duty.standing_by.store(false, SeqCst);
     }

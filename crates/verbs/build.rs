@@ -1,0 +1,12 @@
+//! Links the library as `libibverbs.so.1`.
+
+include!("link.rs");
+
+fn main() {
+    let public = [0, 1].into_iter().chain(5..=18).map(|minor| format!("IBVERBS_1.{minor}"));
+    // The private node is renumbered with releases of rdma-core. A symbol without a version satisfies any.
+    let private = (34..=80).map(|release| format!("IBVERBS_PRIVATE_{release}"));
+    link_as("libibverbs.so.1", public.chain(private).chain(rdmacm_nodes()));
+    // Its thread outlives any dlclose.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+}

@@ -1,0 +1,29 @@
+//! `<rdma/rdma_cma.h>`
+
+use libc::{sockaddr, sockaddr_storage};
+
+use super::Opaque;
+use super::verbs::{ibv_comp_channel, ibv_context, ibv_cq, ibv_pd, ibv_qp, ibv_srq};
+
+structs! {
+    rdma_event_channel { fd: i32 }
+    rdma_cm_id {
+        verbs: *mut ibv_context, channel: *mut rdma_event_channel, context: Opaque, qp: *mut ibv_qp,
+        source as "route.addr.src_storage": sockaddr_storage, destination as "route.addr.dst_storage": sockaddr_storage,
+        _infiniband: [u64; 7], ps: u32, port_num: u8, event: *mut rdma_cm_event, send_cq_channel: *mut ibv_comp_channel,
+        send_cq: *mut ibv_cq, recv_cq_channel: *mut ibv_comp_channel, recv_cq: *mut ibv_cq, srq: *mut ibv_srq,
+        pd: *mut ibv_pd, qp_type: u32,
+    }
+    rdma_conn_param {
+        private_data: *const u8, private_data_len: u8, responder_resources: u8, initiator_depth: u8, flow_control: u8,
+        retry_count: u8, rnr_retry_count: u8, srq: u8, qp_num: u32,
+    }
+    rdma_cm_event {
+        id: *mut rdma_cm_id, listen_id: *mut rdma_cm_id, event: u32, status: i32, conn as "param.conn": rdma_conn_param,
+        _datagram: [u64; 4],
+    }
+    rdma_addrinfo {
+        ai_flags: u32, ai_family: i32, ai_qp_type: u32, ai_port_space: u32, ai_src_len: u32, ai_dst_len: u32,
+        ai_src_addr: *mut sockaddr, ai_dst_addr: *mut sockaddr, _names_and_routes: [usize; 6], ai_next: *mut rdma_addrinfo,
+    }
+}

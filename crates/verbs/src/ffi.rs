@@ -1,0 +1,244 @@
+//! Crossing into and out of C: exports, error conventions, and objects with a C face.
+
+use std::cell::UnsafeCell;
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{io, ptr, slice};
+
+use rnic_sim::Error;
+
+/// Exports functions under a symbol version. Each body gives a [`Result`], which `as` turns into what C
+/// expects; see [`Convention`]. `private` functions get no version, and `table` functions no symbol.
+macro_rules! export {
+    ($node:tt $($(#[$doc:meta])* fn $name:ident($($argument:ident: $type:ty),*) as $convention:ident $(<$inner:ty>)? $body:block)*) => {$(
+        export!(@item $node $name $(#[$doc])*
+            pub(crate) unsafe extern "C" fn $name($($argument: $type),*) -> <$crate::ffi::$convention$(<$inner>)? as $crate::ffi::Convention>::C {
+                <$crate::ffi::$convention$(<$inner>)? as $crate::ffi::Convention>::convert($crate::ffi::guard(|| $body))
+            }
+        );
+    )*};
+    (@item table $name:ident $item:item) => { $item };
+    (@item private $name:ident $item:item) => { #[unsafe(no_mangle)] $item };
+    (@item $node:literal $name:ident $item:item) => {
+        #[unsafe(no_mangle)] $item
+        std::arch::global_asm!(concat!(".symver ", stringify!($name), ", ", stringify!($name), "@@@", $node));
+    };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Errno(pub(crate) i32);
+
+pub(crate) type Result<T> = std::result::Result<T, Errno>;
+
+pub(crate) const INVALID: Errno = Errno(libc::EINVAL);
+pub(crate) const BUSY: Errno = Errno(libc::EBUSY);
+
+impl From<io::Error> for Errno {
+    fn from(error: io::Error) -> Self {
+        Self(error.raw_os_error().unwrap_or(libc::EIO))
+    }
+}
+
+impl From<Error> for Errno {
+    fn from(error: Error) -> Self {
+        Self(match error {
+            Error::InvalidArgument(_) | Error::NotConnected => libc::EINVAL,
+            Error::QueueFull => libc::ENOMEM,
+            Error::ConnectionRefused | Error::Rejected(_) => libc::ECONNREFUSED,
+            Error::TimedOut(_) => libc::ETIMEDOUT,
+            Error::HungUp | Error::Closed => libc::ECONNRESET,
+            Error::Aborted => libc::ECONNABORTED,
+            Error::Io(error) => error.raw_os_error().unwrap_or(libc::EIO),
+            _ => libc::EPROTO,
+        })
+    }
+}
+
+impl Errno {
+    pub(crate) fn set(self) -> i32 {
+        // SAFETY: it points to this thread's errno.
+        unsafe { *libc::__errno_location() = self.0 };
+        self.0
+    }
+}
+
+/// How a C function reports. Each sets `errno` on failure.
+pub(crate) trait Convention {
+    type Ok;
+    type C;
+    fn convert(result: Result<Self::Ok>) -> Self::C;
+}
+
+macro_rules! conventions {
+    ($($(#[$doc:meta])* $name:ident $(<$inner:ident: $bound:path>)?: $ok:ty => $c:ty = $success:expr, $failure:expr;)*) => {$(
+        $(#[$doc])*
+        pub(crate) struct $name$(<$inner>($inner))?;
+
+        impl$(<$inner: $bound>)? Convention for $name$(<$inner>)? {
+            type Ok = $ok;
+            type C = $c;
+
+            #[inline]
+            fn convert(result: Result<$ok>) -> $c {
+                result.map_err(Errno::set).map_or_else($failure, $success)
+            }
+        }
+    )*};
+}
+
+conventions! {
+    /// 0, or the error's number.
+    Code: () => i32 = |()| 0, |errno| errno;
+    /// 0, or -1.
+    Status: () => i32 = |()| 0, |_| -1;
+    /// A count, or -1.
+    Count: usize => isize = |count| count as isize, |_| -1;
+    /// A pointer, or NULL.
+    Pointer<T: Sized>: *mut T => *mut T = |pointer| pointer, |_| ptr::null_mut();
+    /// A value, or its default.
+    Value<T: Default>: T => T = |value| value, |_| T::default();
+}
+
+/// Keeps a panic from crossing into C.
+#[inline]
+pub(crate) fn guard<T>(f: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(f)).unwrap_or(Err(Errno(libc::EIO)))
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Prints a line for the user, once.
+pub(crate) fn hint(text: &str) {
+    static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if lock(&GIVEN).insert(text.into()) {
+        let _ = writeln!(io::stderr(), "iwarp: {text}");
+    }
+}
+
+/// EOPNOTSUPP, with a hint.
+pub(crate) fn unsupported<T>(text: &str) -> Result<T> {
+    hint(text);
+    Err(Errno(libc::EOPNOTSUPP))
+}
+
+pub(crate) fn require(holds: bool) -> Result<()> {
+    if holds { Ok(()) } else { Err(INVALID) }
+}
+
+/// An argument that C has passed by pointer. It is `NonNull` or `None` at the ABI.
+pub(crate) type In<'a, T> = Option<&'a T>;
+/// A result that C has passed room for, which need not be initialized.
+pub(crate) type Out<'a, T> = Option<&'a mut std::mem::MaybeUninit<T>>;
+
+pub(crate) fn put<T>(out: Out<'_, T>, value: T) -> Result<()> {
+    out.ok_or(INVALID).map(|out| _ = out.write(value))
+}
+
+/// # Safety
+/// Unless `len` is 0, `start` points to that many values.
+#[inline]
+pub(crate) unsafe fn array<'a, T>(start: *const T, len: usize) -> &'a [T] {
+    // SAFETY: the caller's promise.
+    if len == 0 || start.is_null() { &[] } else { unsafe { slice::from_raw_parts(start, len) } }
+}
+
+/// A C struct that the program sees, followed by what only this library does.
+#[repr(C)]
+pub(crate) struct Object<C, R> {
+    face: UnsafeCell<C>,
+    pub(crate) inner: R,
+}
+
+// SAFETY: the face is plain data, which the C contract lets threads share just as rdma-core's is.
+unsafe impl<C, R: Send> Send for Object<C, R> {}
+// SAFETY: as above.
+unsafe impl<C, R: Sync> Sync for Object<C, R> {}
+
+/// A pointer that C passes back, to the face of an [`Object`]. Its field is private to this module, so
+/// having one means that C, or [`Object::create`], vouches for it.
+#[repr(transparent)]
+pub(crate) struct Handle<T>(*mut T);
+
+impl<T> Clone for Handle<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Handle<T> {}
+
+// SAFETY: it is a shared reference whose lifetime C manages.
+unsafe impl<T: Sync> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T: Sync> Sync for Handle<T> {}
+
+impl<C, R> Handle<Object<C, R>> {
+    /// # Safety
+    /// `face` is null or the start of a live object of this type.
+    #[inline]
+    pub(crate) unsafe fn from_face<F>(face: *mut F) -> Self {
+        Self(face.cast())
+    }
+
+    #[inline]
+    pub(crate) fn get<'a>(self) -> Result<&'a Object<C, R>> {
+        // SAFETY: by the C contract, the object outlives the call that was given its handle.
+        unsafe { self.0.as_ref() }.ok_or(INVALID)
+    }
+
+    pub(crate) fn face<F>(self) -> *mut F {
+        self.0.cast()
+    }
+
+    /// Frees the object, and returns what was behind its face.
+    ///
+    /// # Safety
+    /// No reference to it is used afterwards.
+    pub(crate) unsafe fn destroy(self) -> R {
+        // SAFETY: it came from `Box::into_raw` in `create`.
+        unsafe { Box::from_raw(self.0) }.inner
+    }
+}
+
+impl<C, R> Object<C, R> {
+    pub(crate) fn create(face: C, inner: R) -> Handle<Self> {
+        Handle(Box::into_raw(Box::new(Self { face: UnsafeCell::new(face), inner })))
+    }
+
+    pub(crate) fn handle(&self) -> Handle<Self> {
+        Handle(ptr::from_ref(self).cast_mut())
+    }
+
+    /// The face, which C reads and in places writes. Use it through [`field!`].
+    #[inline]
+    pub(crate) fn raw(&self) -> *mut C {
+        self.face.get()
+    }
+}
+
+/// Reads or writes one field of an [`Object`]'s face, without a reference to the others.
+macro_rules! field {
+    ($object:expr, $($path:ident).+) => {{
+        let face = $object.raw();
+        // SAFETY: the object is alive, and the C contract orders accesses to each field.
+        unsafe { (*face).$($path).+ }
+    }};
+    ($object:expr, $($path:ident).+ = $value:expr) => {{
+        let (face, value) = ($object.raw(), $value);
+        // SAFETY: as for reading.
+        unsafe { (*face).$($path).+ = value }
+    }};
+}
+
+/// The handle behind a pointer in a C struct that the caller has passed, or that this library filled in.
+macro_rules! handle {
+    ($type:ty, $face:expr) => {{
+        let face = $face;
+        // SAFETY: by the C contract, such a field is null or names a live object of its type.
+        unsafe { $crate::ffi::Handle::<$type>::from_face(face) }
+    }};
+}

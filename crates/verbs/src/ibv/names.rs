@@ -1,0 +1,87 @@
+//! Names and numbers for enums.
+
+use std::ffi::{CStr, c_char};
+
+use crate::ffi::Result;
+
+/// `enum ibv_rate` from 2 on: the rate in Mb/s, and as a multiple of 2.5 Gb/s where it is one.
+const RATES: [(i32, i32); 23] = [
+    (2500, 1),
+    (10_000, 4),
+    (30_000, 12),
+    (5000, 2),
+    (20_000, 8),
+    (40_000, 16),
+    (60_000, 24),
+    (80_000, 32),
+    (120_000, 48),
+    (14_062, -1),
+    (56_250, -1),
+    (112_500, -1),
+    (168_750, -1),
+    (25_781, -1),
+    (103_125, -1),
+    (206_250, -1),
+    (309_375, -1),
+    (28_125, 11),
+    (53_125, 20),
+    (425_000, 160),
+    (637_500, 240),
+    (850_000, 320),
+    (1_275_000, 480),
+];
+
+fn name(names: &[&'static CStr], index: u32) -> Result<*mut c_char> {
+    Ok(names.get(index as usize).copied().unwrap_or(c"unknown").as_ptr().cast_mut())
+}
+
+fn rate(rate: u32) -> (i32, i32) {
+    RATES.get(rate.wrapping_sub(2) as usize).copied().unwrap_or((-1, -1))
+}
+
+fn find_rate(is: impl Fn(&(i32, i32)) -> bool) -> Result<u32> {
+    Ok(RATES.iter().position(is).map_or(0, |index| index as u32 + 2))
+}
+
+export! { "IBVERBS_1.0"
+    fn ibv_rate_to_mult(code: u32) as Value<i32> { Ok(rate(code).1) }
+    fn mult_to_ibv_rate(multiple: i32) as Value<u32> { find_rate(|rate| multiple > 0 && rate.1 == multiple) }
+}
+
+export! { "IBVERBS_1.1"
+    fn ibv_rate_to_mbps(code: u32) as Value<i32> { Ok(rate(code).0) }
+    fn mbps_to_ibv_rate(mbps: i32) as Value<u32> { find_rate(|rate| rate.0 == mbps) }
+    fn ibv_node_type_str(kind: u32) as Pointer<c_char> {
+        name(&[c"unknown", c"InfiniBand channel adapter", c"InfiniBand switch", c"InfiniBand router", c"iWARP NIC"], kind)
+    }
+    fn ibv_port_state_str(state: u32) as Pointer<c_char> { name(&[c"no change", c"down", c"init", c"armed", c"active", c"active, deferred"], state) }
+    fn ibv_wc_status_str(status: u32) as Pointer<c_char> {
+        name(&[
+            c"success", c"local length error", c"local queue pair operation error", c"local EE context error",
+            c"local protection error", c"work request flushed", c"memory window bind error", c"bad response",
+            c"local access error", c"remote invalid request", c"remote access error", c"remote operation error",
+            c"too many retries", c"too many receiver-not-ready retries",
+        ], status)
+    }
+    fn ibv_event_type_str(kind: u32) as Pointer<c_char> {
+        name(&[
+            c"completion queue error", c"queue pair failed", c"queue pair request error", c"queue pair access error",
+            c"connection established", c"send queue drained", c"path migrated", c"path migration failed", c"device failed",
+            c"port active", c"port error", c"LID changed", c"partition key changed", c"subnet manager changed",
+            c"shared receive queue error", c"shared receive queue limit reached", c"last work request reached",
+        ], kind)
+    }
+}
+
+export! { "RDMACM_1.0"
+    fn rdma_event_str(kind: u32) as Pointer<c_char> {
+        name(&[
+            c"RDMA_CM_EVENT_ADDR_RESOLVED", c"RDMA_CM_EVENT_ADDR_ERROR", c"RDMA_CM_EVENT_ROUTE_RESOLVED",
+            c"RDMA_CM_EVENT_ROUTE_ERROR", c"RDMA_CM_EVENT_CONNECT_REQUEST", c"RDMA_CM_EVENT_CONNECT_RESPONSE",
+            c"RDMA_CM_EVENT_CONNECT_ERROR", c"RDMA_CM_EVENT_UNREACHABLE", c"RDMA_CM_EVENT_REJECTED",
+            c"RDMA_CM_EVENT_ESTABLISHED", c"RDMA_CM_EVENT_DISCONNECTED", c"RDMA_CM_EVENT_DEVICE_REMOVAL",
+            c"RDMA_CM_EVENT_MULTICAST_JOIN", c"RDMA_CM_EVENT_MULTICAST_ERROR", c"RDMA_CM_EVENT_ADDR_CHANGE",
+            c"RDMA_CM_EVENT_TIMEWAIT_EXIT",
+        ], kind)
+    }
+}

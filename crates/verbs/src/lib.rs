@@ -1,0 +1,17 @@
+//! `libibverbs.so.1`, with librdmacm's functions in it, as a thin layer over `rnic-sim`.
+//!
+//! # Safety
+//!
+//! Every function here trusts its caller as rdma-core does: pointers are valid for their type, handles are
+//! ones that this library made and has not destroyed, and no handle is destroyed while another call uses
+//! it. "By the C contract" in a safety comment means that.
+
+#[macro_use]
+mod ffi;
+
+mod abi;
+mod channel;
+mod cm;
+mod ibv;
+mod process;
+mod unsupported;

@@ -1,0 +1,161 @@
+//! What a process has once: the device, its thread, and the settings that `iwarp run` passes.
+
+use std::collections::HashMap;
+use std::fs::OpenOptions;
+use std::str::FromStr;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+use std::{env, future, mem, ptr, thread};
+
+use iwarp_capture::Writer;
+use rnic_sim::{ConnectionOptions, Device, Error, Event, Events, QueuePair, Rtr};
+use tokio::runtime::{Builder, Handle};
+
+use crate::abi::*;
+use crate::channel::Source;
+use crate::ffi::{INVALID, Result, hint, lock};
+use crate::ibv::device::AsyncEvent;
+
+pub(crate) struct Process {
+    pub(crate) device: Device,
+    pub(crate) runtime: Handle,
+    pub(crate) options: ConnectionOptions,
+    /// The objects that events and `rdma_conn_param` name by number.
+    pub(crate) objects: Mutex<HashMap<u32, Registered>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Registered {
+    pub(crate) events: Arc<Source<AsyncEvent>>,
+    /// The address of its C face.
+    pub(crate) face: usize,
+    pub(crate) qp: Weak<QueuePair>,
+    pub(crate) uses_srq: bool,
+}
+
+/// Nothing starts until it is needed, and a forked child, which has none of our threads, starts afresh.
+pub(crate) fn process() -> Result<&'static Process> {
+    static CURRENT: Mutex<Option<(u32, &'static Process)>> = Mutex::new(None);
+    let mut current = lock(&CURRENT);
+    match *current {
+        Some((pid, process)) if pid == std::process::id() => Ok(process),
+        _ => Ok(current.insert((std::process::id(), start()?)).1),
+    }
+}
+
+fn start() -> Result<&'static Process> {
+    let (options, capture) = (options()?, env::var_os("IWARP_PCAP"));
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    without_signals(|| {
+        thread::Builder::new()
+            .name("iwarp-verbs".into())
+            .spawn(move || runtime.block_on(future::pending::<()>()))
+    })?;
+
+    let mut device = Device::builder();
+    if let Some(path) = capture {
+        let file = OpenOptions::new()
+            .append(true)
+            .create(true)
+            .open(path)
+            .inspect_err(|error| hint(&format!("IWARP_PCAP: {error}")))?;
+        let writer = if file.metadata()?.len() == 0 { Writer::new(file)? } else { Writer::append(file) };
+        device = device.tap(move |initiator, responder| {
+            let (mut recording, writer) = (writer.connection(initiator, responder), writer.clone());
+            move |sender, bytes: &[u8]| {
+                recording.record(sender, bytes);
+                writer.check().unwrap_or_else(|error| hint(&format!("the capture is incomplete: {error}")));
+            }
+        });
+    }
+    let device = {
+        let _inside = handle.enter();
+        device.build()?
+    };
+    let process =
+        Box::leak(Box::new(Process { device, runtime: handle, options, objects: Mutex::default() }));
+    process.runtime.spawn(relay(process, process.device.events()));
+    Ok(process)
+}
+
+/// A thread inherits its creator's mask, and the program's signals must reach the program's threads.
+fn without_signals<T>(f: impl FnOnce() -> T) -> T {
+    // SAFETY: both sets are plain data that the calls fill in, and the old mask is put back.
+    unsafe {
+        let (mut all, mut old) = (mem::zeroed(), mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
+        let result = f();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &old, ptr::null_mut());
+        result
+    }
+}
+
+fn options() -> Result<ConnectionOptions> {
+    fn setting<T: FromStr>(name: &str, usable: impl Fn(&T) -> bool) -> Result<Option<T>> {
+        let Ok(text) = env::var(name) else { return Ok(None) };
+        let value = text.parse().ok().filter(usable);
+        value
+            .map(Some)
+            .ok_or(INVALID)
+            .inspect_err(|_| hint(&format!("{name} cannot be {text:?}; see iwarp run --help")))
+    }
+    let switch = |name| Ok::<_, crate::ffi::Errno>(setting::<u8>(name, |value| *value <= 1)? == Some(1));
+    let rtrs =
+        [("read", Some(Rtr::Read)), ("write", Some(Rtr::Write)), ("send", Some(Rtr::Send)), ("none", None)];
+    let rtr = setting::<String>("IWARP_RTR", |text| rtrs.iter().any(|(name, _)| name == text))?;
+    let timeout = setting::<f64>("IWARP_TIMEOUT", |seconds| (0.0..1e10).contains(seconds))?;
+    let port_mapper = !switch("IWARP_NO_PORT_MAPPER")?;
+    Ok(ConnectionOptions::new()
+        .revision(setting("IWARP_MPA_REV", |revision| (1..=2).contains(revision))?.unwrap_or(2))
+        .crc(!switch("IWARP_NO_CRC")?)
+        .markers(switch("IWARP_MARKERS")?)
+        .rtr(
+            rtrs.iter()
+                .find(|(name, _)| Some(*name) == rtr.as_deref())
+                .map_or(Some(Rtr::Read), |(_, rtr)| *rtr),
+        )
+        .rev1_read_rtr(switch("IWARP_REV1_READ_RTR")?)
+        .align_fpdus(switch("IWARP_ALIGN_FPDUS")?)
+        .fpdu_size(setting("IWARP_FPDU_SIZE", |_| true)?)
+        .timeout(Duration::from_secs_f64(timeout.unwrap_or(10.0)))
+        .query_port_mapper(port_mapper)
+        .answer_port_mapper(port_mapper)
+        // librdmacm allows 255 bytes, so the program has chosen.
+        .long_private_data(true))
+}
+
+/// Turns the device's events into those of verbs.
+async fn relay(process: &'static Process, events: Events) {
+    while let Some(event) = events.next().await {
+        let (id, kind) = match &event {
+            Event::CqOverrun { cq, .. } => (cq, Some(IBV_EVENT_CQ_ERR)),
+            Event::SrqLowWater { srq, .. } => (srq, Some(IBV_EVENT_SRQ_LIMIT_REACHED)),
+            Event::QpFailed { qp, error, .. } => (qp, failure_event(error)),
+            Event::QpClosed { qp, .. } => (qp, None),
+            _ => continue,
+        };
+        let Some(Registered { events, face, uses_srq, .. }) = lock(&process.objects).get(id).cloned() else {
+            continue;
+        };
+        for kind in kind.into_iter().chain(uses_srq.then_some(IBV_EVENT_QP_LAST_WQE_REACHED)) {
+            events.raise(|| AsyncEvent { face, kind });
+        }
+    }
+}
+
+/// A failed connect is reported by the connection manager, and an abort is the program's own doing.
+fn failure_event(error: &Error) -> Option<u32> {
+    match error {
+        Error::Violation(terminate) | Error::Terminated(terminate) => {
+            Some(match terminate.cause().numbers() {
+                (0 | 1, 1, _) => IBV_EVENT_QP_ACCESS_ERR,
+                (0 | 1, 2, _) => IBV_EVENT_QP_REQ_ERR,
+                _ => IBV_EVENT_QP_FATAL,
+            })
+        }
+        Error::Aborted | Error::Rejected(_) | Error::ConnectionRefused => None,
+        _ => Some(IBV_EVENT_QP_FATAL),
+    }
+}

@@ -1,0 +1,82 @@
+//! What iWARP, or this library, does not have. Programs are linked to bind every symbol at load, so each
+//! must exist; calling one fails in its own convention. None looks at its arguments.
+
+use crate::abi::Opaque;
+use crate::ffi::{Errno, unsupported};
+
+macro_rules! absent {
+    ($node:tt, $convention:ident $(<$inner:ty>)?, $why:expr, $name:ident $($more:ident)*) => {
+        export! { $node fn $name() as $convention$(<$inner>)? { $why } }
+        absent!($node, $convention$(<$inner>)?, $why, $($more)*);
+    };
+    ($node:tt, $convention:ident $(<$inner:ty>)?, $why:expr,) => {};
+}
+
+const DATAGRAMS: &str = "iWARP has no datagrams, so there are no address handles";
+const MULTICAST: &str = "iWARP has no multicast";
+const RSOCKETS: &str = "rsockets are not supported: use ordinary sockets, or verbs";
+const SHARING: &str = "objects cannot be shared between processes, or made from device memory";
+/// For calls that programs make just to see whether they work.
+const QUIETLY: Errno = Errno(libc::EOPNOTSUPP);
+
+absent!("IBVERBS_1.1", Pointer<()>, unsupported(DATAGRAMS), ibv_create_ah ibv_create_ah_from_wc);
+absent!("IBVERBS_1.1", Code, unsupported(DATAGRAMS), ibv_destroy_ah ibv_resolve_eth_l2_from_gid);
+absent!("IBVERBS_1.1", Status, unsupported(DATAGRAMS), ibv_init_ah_from_wc);
+absent!("IBVERBS_1.1", Code, unsupported(MULTICAST), ibv_attach_mcast ibv_detach_mcast);
+absent!("RDMACM_1.0", Status, unsupported(MULTICAST), rdma_join_multicast rdma_leave_multicast);
+absent!("RDMACM_1.1", Status, unsupported(MULTICAST), rdma_join_multicast_ex);
+absent!(
+    "IBVERBS_1.1",
+    Status,
+    unsupported("a region cannot be changed: deregister it and register again, which is cheap"),
+    ibv_rereg_mr
+);
+absent!("IBVERBS_1.10", Pointer<()>, unsupported(SHARING), ibv_import_device ibv_import_pd ibv_import_mr);
+absent!("IBVERBS_1.13", Pointer<()>, unsupported(SHARING), ibv_import_dm);
+absent!("IBVERBS_1.12", Pointer<()>, Err(QUIETLY), ibv_reg_dmabuf_mr);
+absent!("IBVERBS_1.10", Code, Err(QUIETLY), ibv_query_ece ibv_set_ece ibv_unimport_pd ibv_unimport_mr);
+absent!("IBVERBS_1.13", Code, Err(QUIETLY), ibv_unimport_dm);
+absent!("IBVERBS_1.16", Code, Err(QUIETLY), ibv_query_port_speed);
+absent!("IBVERBS_1.18", Code, Err(QUIETLY), _ibv_query_comp_cntr_caps);
+absent!("RDMACM_1.3", Status, Err(QUIETLY), rdma_get_remote_ece rdma_set_local_ece rdma_reject_ece);
+absent!("IBVERBS_1.0", Code, Err(QUIETLY), ibv_copy_path_rec_from_kern ibv_copy_path_rec_to_kern ibv_copy_qp_attr_from_kern);
+absent!("IBVERBS_1.1", Code, Err(QUIETLY), ibv_copy_ah_attr_from_kern);
+
+absent!("RDMACM_1.0", Count, unsupported(RSOCKETS),
+    raccept rbind rclose rconnect rfcntl rgetpeername rgetsockname rgetsockopt riomap riounmap riowrite rlisten rread rreadv
+    rrecv rrecvfrom rrecvmsg rselect rsend rsendmsg rsendto rsetsockopt rshutdown rsocket rwrite rwritev);
+
+unsafe extern "C-unwind" {
+    /// It may unwind, since a thread can be cancelled while it waits.
+    fn poll(fds: Opaque, count: libc::nfds_t, timeout: i32) -> i32;
+}
+
+export!(@item "RDMACM_1.0" rpoll
+    /// With no rsockets, every descriptor is an ordinary one.
+    unsafe extern "C-unwind" fn rpoll(fds: Opaque, count: libc::nfds_t, timeout: i32) -> i32 {
+        // SAFETY: by the C contract these are the arguments of `poll`.
+        unsafe { poll(fds, count, timeout) }
+    }
+);
+
+// Hardware providers that a program links directly import these. They register themselves at load, and
+// then never find a device of theirs.
+absent!(private, Value<()>, Ok(()),
+    __verbs_log verbs_init_cq verbs_set_ops verbs_uninit_context verbs_register_driver_34 verbs_register_driver_57
+    verbs_register_driver_59 verbs_register_driver_64 verbs_register_driver_65);
+absent!(private, Pointer<()>, Err(QUIETLY), _verbs_init_and_alloc_context verbs_open_device);
+absent!(private, Code, Err(QUIETLY),
+    execute_ioctl ibv_read_ibdev_sysfs_file ibv_cmd_advise_mr ibv_cmd_alloc_dm ibv_cmd_alloc_mw ibv_cmd_alloc_pd
+    ibv_cmd_attach_mcast ibv_cmd_close_xrcd ibv_cmd_create_ah ibv_cmd_create_counters ibv_cmd_create_cq ibv_cmd_create_cq_ex
+    ibv_cmd_create_cq_ex2 ibv_cmd_create_flow ibv_cmd_create_flow_action_esp ibv_cmd_create_qp ibv_cmd_create_qp_ex
+    ibv_cmd_create_qp_ex2 ibv_cmd_create_rwq_ind_table ibv_cmd_create_srq ibv_cmd_create_srq_ex ibv_cmd_create_wq
+    ibv_cmd_dealloc_mw ibv_cmd_dealloc_pd ibv_cmd_dereg_mr ibv_cmd_destroy_ah ibv_cmd_destroy_counters ibv_cmd_destroy_cq
+    ibv_cmd_destroy_flow ibv_cmd_destroy_flow_action ibv_cmd_destroy_qp ibv_cmd_destroy_rwq_ind_table ibv_cmd_destroy_srq
+    ibv_cmd_destroy_wq ibv_cmd_detach_mcast ibv_cmd_free_dm ibv_cmd_get_context ibv_cmd_modify_cq
+    ibv_cmd_modify_flow_action_esp ibv_cmd_modify_qp ibv_cmd_modify_qp_ex ibv_cmd_modify_srq ibv_cmd_modify_wq ibv_cmd_open_qp
+    ibv_cmd_open_xrcd ibv_cmd_poll_cq ibv_cmd_post_recv ibv_cmd_post_send ibv_cmd_post_srq_recv ibv_cmd_query_context
+    ibv_cmd_query_device_any ibv_cmd_query_mr ibv_cmd_query_port ibv_cmd_query_qp ibv_cmd_query_srq ibv_cmd_read_counters
+    ibv_cmd_reg_dm_mr ibv_cmd_reg_dmabuf_mr ibv_cmd_reg_mr ibv_cmd_req_notify_cq ibv_cmd_rereg_mr ibv_cmd_resize_cq);
+
+#[unsafe(export_name = "verbs_allow_disassociate_destroy")]
+static ALLOW_DISASSOCIATE_DESTROY: bool = false;

@@ -1,0 +1,77 @@
+# shellcheck shell=bash
+# What the interop tests share. `run` sets $BIN, a folder with the programs that anyone may read.
+set -euo pipefail
+: "${BIN:?run the tests through tests/interop/run}"
+export HERE
+HERE=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+work=$(mktemp -d)
+chmod 777 "$work"
+cd "$work"
+PATH=$BIN:$PATH
+failures=0
+port=20000
+finish() {
+  local status=$?
+  jobs -p | xargs -r kill 2>/dev/null || true
+  rm -rf "$work"
+  exit $((failures > 0 || status != 0))
+}
+trap finish EXIT
+
+# check NAME COMMAND...: runs a command on a fresh $port, and shows its output if it fails.
+check() {
+  local name=$1 status=0
+  shift
+  port=$((port + 1))
+  # Not under `if` or `||`, which would switch off `set -e` inside the command.
+  set +e
+  (set -e; trap 'jobs -p | xargs -r kill 2>/dev/null || true' EXIT; "$@") >output 2>&1
+  status=$?
+  set -e
+  if [ $status = 0 ]; then
+    echo "ok    $name"
+  else
+    echo "FAIL  $name"
+    tail -n 40 output | sed 's/^/      /'
+    failures=$((failures + 1))
+  fi
+}
+
+# on ours|siw 'COMMAND': runs a verbs program on our stack, as an ordinary user, or in the guest.
+on() {
+  case $1 in
+    ours) timeout 120 setpriv --reuid=65534 --regid=65534 --clear-groups sh -c "exec iwarp run ${WIRE:-} -- $2" ;;
+    siw) guest "PATH=$BIN:\$PATH timeout 120 $2" ;;
+  esac
+}
+
+address() { if [ "$1" = siw ]; then echo "$SIW_GUEST"; else echo "${SIW_HOST:-127.0.0.1}"; fi; }
+other() { if [ "$1" = siw ]; then echo ours; else echo siw; fi; }
+
+# listening ours|siw [PORT]: waits until something listens there.
+listening() {
+  local probe="until ss -Hltn sport = :${2:-$port} | grep -q .; do sleep 0.05; done"
+  if [ "$1" = siw ]; then guest "timeout 30 sh -c '$probe'"; else timeout 30 sh -c "$probe"; fi
+}
+
+# pair SERVER-SIDE 'SERVER' CLIENT-SIDE 'CLIENT' [PATTERN]: both must succeed, and the client print PATTERN.
+pair() {
+  on "$1" "$2" &
+  local server=$!
+  listening "$1"
+  on "$3" "$4" | tee client
+  wait $server
+  grep -Eq "${5:-}" client || [ -z "${5:-}" ]
+}
+
+# siw_set NAME=VALUE...: sets the guest driver's parameters; those not named get their defaults.
+siw_set() {
+  local setting script=
+  for setting in mpa_version=2 peer_to_peer=0 mpa_crc_required=0 "$@"; do
+    script+="echo ${setting#*=} >/sys/module/siw/parameters/${setting%=*};"
+  done
+  guest "$script"
+}
+
+# fails COMMAND...: the command must fail.
+fails() { if "$@"; then echo "expected a failure: $*"; return 1; fi; }
