@@ -24,7 +24,7 @@ type EventChannel = Object<rdma_event_channel, Arc<Channel<Handle<Event>>>>;
 type Id = Object<rdma_cm_id, IdState>;
 type Event = Object<rdma_cm_event, EventState>;
 
-struct IdState {
+pub(crate) struct IdState {
     events: Arc<Source<Handle<Event>>>,
     life: Mutex<Life>,
 }
@@ -51,7 +51,7 @@ struct Life {
     template: Option<endpoint::Template>,
 }
 
-struct EventState {
+pub(crate) struct EventState {
     /// The bytes that the face points to.
     _private_data: Vec<u8>,
     /// Waits for this event to be acknowledged.
