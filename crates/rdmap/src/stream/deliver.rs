@@ -315,10 +315,16 @@ impl<W: Buffer> Stream<W> {
         body: &[u8],
     ) -> Result<(), Ending> {
         let malformed = || origin.fault(Cause::OPERATION_UNSPECIFIED);
+        if self.closing && opcode.queue() == Some(Queue::Request) {
+            // Answering would let the peer put off the close for ever, and our FIN tells it not to wait. But
+            // while that FIN waits for the peer's answers, the peer's may be waiting for ours.
+            if self.send_queue.is_drained() {
+                return Ok(());
+            }
+            self.serving_late = true;
+        }
         match opcode {
             Opcode::Terminate => return Err(Ending::Terminated(Terminate::from_bytes(body))),
-            // Answering would let the peer put off the close for ever. Our FIN tells it not to wait.
-            Opcode::ReadRequest | Opcode::AtomicRequest if self.closing => {}
             Opcode::ReadRequest => {
                 let request = ReadRequest::parse(body).ok_or_else(malformed)?;
                 if request.len > 0 {

@@ -201,6 +201,8 @@ pub struct Stream<W> {
     nudge_at: Option<Instant>,
 
     closing: bool,
+    /// A request that came during the close has been taken on.
+    serving_late: bool,
     /// When to give up on the close, unless progress has passed this mark.
     close_deadline: Option<(Instant, u64)>,
     ended: bool,
@@ -244,6 +246,7 @@ impl<W: crate::Buffer> Stream<W> {
             nudges: if initiator { &NUDGES } else { &[] },
             nudge_at: None,
             closing: false,
+            serving_late: false,
             close_deadline: None,
             ended: false,
             terminate_to_send: None,
@@ -354,7 +357,7 @@ impl<W: crate::Buffer> Stream<W> {
             self.give_up(host, Ending::TimedOut(Timeout::Rtr));
         }
         if let Some((_, mark)) = self.close_deadline.take_if(|(at, _)| *at <= now) {
-            match !self.ended && self.close_progress() > mark {
+            match !self.ended && self.close_progress() != mark {
                 true => self.start_close_timer(now),
                 false => self.give_up(host, Ending::TimedOut(Timeout::Close)),
             }
@@ -380,9 +383,13 @@ impl<W: crate::Buffer> Stream<W> {
             now.checked_add(self.config.close_timeout).map(|at| (at, self.close_progress()));
     }
 
-    /// Grows only with work that this side owes or asked for, so a peer cannot prolong a close at will.
+    /// Changes only with work that this side owed or asked for, so a peer cannot prolong a close at will.
     fn close_progress(&self) -> u64 {
-        self.outbox.written() + self.send_queue.bytes_read()
+        let sent = match self.serving_late && !self.send_queue.is_drained() {
+            true => self.outgoing.map_or(0, |outgoing| outgoing.request_bytes_framed()),
+            false => self.outbox.written(),
+        };
+        sent + self.send_queue.progress()
     }
 
     /// A responder may not speak before the initiator has (RFC 5044 7.1.2).

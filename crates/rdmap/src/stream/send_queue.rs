@@ -117,8 +117,9 @@ impl<W> SendQueue<W> {
         self.bytes_read += bytes as u64;
     }
 
-    pub(super) fn bytes_read(&self) -> u64 {
-        self.bytes_read
+    /// Grows with each request sent or completed, and with each byte read.
+    pub(super) fn progress(&self) -> u64 {
+        self.first + self.next + self.bytes_read
     }
 
     /// Whether all that came in time has been sent and answered.

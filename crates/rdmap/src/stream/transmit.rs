@@ -34,6 +34,10 @@ impl Outgoing {
     pub(super) fn is_response(&self) -> bool {
         matches!(self.source, Source::Response(..))
     }
+
+    pub(super) fn request_bytes_framed(&self) -> u64 {
+        if self.is_response() { 0 } else { self.segmenter.remaining().start as u64 }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -132,9 +136,8 @@ impl<W: Buffer> Stream<W> {
         Ok(())
     }
 
-    /// An RTR names STag 1: Chelsio adapters refuse STag 0 even in an empty message.
     fn frame_rtr(&mut self, turn: &mut Turn<'_, impl Transport>, rtr: Rtr) {
-        let source = RemoteAddress::new(Stag(1), 0);
+        let source = presentable(RemoteAddress::default(), 0);
         match rtr {
             Rtr::Send => self.frame_untagged(turn, Opcode::Send, &[]),
             Rtr::Write => self.frame_whole(turn, Opcode::Write, Opcode::Write.tagged(source), &[]),
@@ -160,7 +163,7 @@ impl<W: Buffer> Stream<W> {
                 (opcode, opcode.untagged(self.next_msn(opcode), invalidate))
             }
             Operation::Write(to) | Operation::Immediate { write: Some(to), .. } => {
-                (Opcode::Write, Opcode::Write.tagged(to))
+                (Opcode::Write, Opcode::Write.tagged(presentable(to, len)))
             }
             Operation::Immediate { data, solicited, .. } => {
                 let opcode = if solicited { Opcode::ImmediateSolicited } else { Opcode::Immediate };
@@ -169,7 +172,7 @@ impl<W: Buffer> Stream<W> {
                 return Ok(());
             }
             Operation::Read(source) => {
-                let request = ReadRequest { sink: self.sink(), len, source };
+                let request = ReadRequest { sink: self.sink(), len, source: presentable(source, len) };
                 self.frame_untagged(turn, Opcode::ReadRequest, &request.encode());
                 self.send_queue.advance(State::Awaiting { msn, placed: 0 });
                 return Ok(());
@@ -304,6 +307,12 @@ impl<W: Buffer> Stream<W> {
     fn sink(&self) -> RemoteAddress {
         RemoteAddress::new(self.config.sink_stag, 0)
     }
+}
+
+/// An empty message's STag means nothing, but Chelsio adapters refuse 0 even there.
+#[inline]
+fn presentable(at: RemoteAddress, len: u32) -> RemoteAddress {
+    if len == 0 && at.stag == Stag(0) { RemoteAddress::new(Stag(1), at.offset) } else { at }
 }
 
 pub(super) fn execute(

@@ -100,7 +100,7 @@ fn port(address: &sockaddr_storage) -> Result<u16> {
 
 /// An `rdma_addrinfo` with the addresses that it points to.
 #[repr(C)]
-struct AddressInfo {
+pub(crate) struct AddressInfo {
     face: rdma_addrinfo,
     addresses: [sockaddr_storage; 2],
 }
@@ -129,7 +129,11 @@ fn look_up(
 }
 
 export! { "RDMACM_1.0"
-    fn rdma_bind_addr(id: Handle<Id>, address: *const sockaddr) as Status { id.get()?.bind(from_c(address)?.ok_or(INVALID)?) }
+    /// Connections queue from here on: qperf tells its client the port before it listens.
+    fn rdma_bind_addr(id: Handle<Id>, address: *const sockaddr) as Status {
+        id.get()?.bind(from_c(address)?.ok_or(INVALID)?)?;
+        Ok(lock(&id.get()?.inner.life).socket.iter().try_for_each(|socket| socket.listen(16))?)
+    }
     fn rdma_get_src_port(id: Handle<Id>) as Value<u16> { port(&field!(id.get()?, source)) }
     fn rdma_get_dst_port(id: Handle<Id>) as Value<u16> { port(&field!(id.get()?, destination)) }
     /// Of the options, only this one means anything over TCP. The others are accepted.

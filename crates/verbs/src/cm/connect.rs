@@ -235,7 +235,7 @@ export!(@item "RDMACM_1.0" rdma_get_request
             field!(id, event = event.face());
             let ready = id.migrate(handle!(EventChannel, std::ptr::null_mut::<()>()));
             let ready = ready.and_then(|()| template.map_or(Ok(()), |template| template.apply(id)));
-            ready.and_then(|()| put(out, handle.face())).inspect_err(|_| drop(super::destroy_id(handle)))
+            ready.and_then(|()| put(out, handle.face())).inspect_err(|_| _ = super::destroy_id(handle))
         }))
     }
 );

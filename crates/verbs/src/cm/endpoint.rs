@@ -39,7 +39,7 @@ impl Id {
     fn own_cq(&self, depth: u32) -> Result<(*mut ibv_cq, *mut ibv_comp_channel)> {
         let channel = cq::create_channel(field!(self, verbs))?;
         let cq = cq::create(field!(self, verbs), depth.max(1) as i32, self.raw().cast(), channel);
-        cq.map(|cq| (cq, channel.face())).inspect_err(|_| drop(cq::destroy_channel(channel)))
+        cq.map(|cq| (cq, channel.face())).inspect_err(|_| _ = cq::destroy_channel(channel))
     }
 
     fn need_recv_cq(&self, depth: u32) -> Result<*mut ibv_cq> {
@@ -148,7 +148,7 @@ export! { "RDMACM_1.0"
     fn rdma_create_ep(out: Out<'_, *mut rdma_cm_id>, info: In<'_, rdma_addrinfo>, pd: Handle<Pd>, attr: Option<&mut ibv_qp_init_attr>) as Status {
         let (out, info) = (out.ok_or(INVALID)?, info.ok_or(INVALID)?);
         let id = create_id(handle!(EventChannel, ptr::null_mut::<()>()), ptr::null_mut(), info.ai_port_space)?;
-        id.get()?.set_up(info, pd, attr).and_then(|()| put(Some(out), id.face())).inspect_err(|_| drop(destroy_id(id)))
+        id.get()?.set_up(info, pd, attr).and_then(|()| put(Some(out), id.face())).inspect_err(|_| _ = destroy_id(id))
     }
     fn rdma_destroy_ep(id: Handle<Id>) as Value<()> {
         id.get()?.destroy_qp();

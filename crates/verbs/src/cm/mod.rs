@@ -111,7 +111,7 @@ fn create_id(channel: Handle<EventChannel>, context: Opaque, port_space: u32) ->
     }
     let face = rdma_cm_id { context, ps: port_space, qp_type: IBV_QPT_RC, ..Default::default() };
     let id = Object::create(face, IdState { events: Source::new(None), life: Mutex::default() });
-    id.get()?.migrate(channel).map(|()| id).inspect_err(|_| drop(destroy_id(id)))
+    id.get()?.migrate(channel).map(|()| id).inspect_err(|_| _ = destroy_id(id))
 }
 
 fn destroy_id(handle: Handle<Id>) -> Result<()> {

@@ -1,0 +1,25 @@
+//! The bodies of the fuzz targets. They live here so that `cargo test` replays the corpus.
+
+mod api;
+mod capture;
+mod connection;
+mod wire;
+
+pub use self::api::api;
+pub use self::capture::capture;
+pub use self::connection::connection;
+pub use self::wire::{fpdus, placement, portmap, rdmap, startup};
+
+pub type Target = fn(&[u8]);
+
+/// Every target, by the name of its program and of its corpus.
+pub const TARGETS: [(&str, Target); 8] = [
+    ("startup", startup),
+    ("fpdus", fpdus),
+    ("placement", placement),
+    ("rdmap", rdmap),
+    ("portmap", portmap),
+    ("capture", capture),
+    ("connection", connection),
+    ("api", api),
+];

@@ -1,0 +1,13 @@
+//! The stack as a whole, through its public interfaces.
+
+mod atomics;
+mod faults;
+mod field_reports;
+mod framing;
+mod hardware;
+mod memory;
+mod operations;
+mod queues;
+mod setup;
+mod teardown;
+mod waiting;

@@ -1,0 +1,117 @@
+//! Work queues, shared receive queues and completion queues, at their limits.
+
+use iwarp_tests::endpoint::{Endpoint, defaults, finish, join};
+use rnic_sim::{Buffer, Cause, Error, Event, QpState, RecvRequest, RemoteAddress, SendRequest};
+
+#[test]
+fn a_refused_request_comes_back_and_harms_nothing() {
+    let (mut client, server) = (Endpoint::default(), Endpoint::default());
+    client.qp = client.pd.qp_builder(&client.cq).send_depth(2).recv_depth(0).build().unwrap();
+    assert!(matches!(
+        client.qp.post_send(SendRequest::send(0, "early")).unwrap_err().error,
+        Error::NotConnected
+    ));
+    join(&client.qp, &defaults(), &server.qp, &defaults());
+    let nowhere = RemoteAddress::default();
+    let huge = client.region(1 << 28);
+    for wrong in [
+        SendRequest::read(0, "read-only", nowhere),
+        SendRequest::write(0, "", nowhere).solicited(),
+        SendRequest::atomic_into(0, vec![0; 4], nowhere, rnic_sim::Atomic::fetch_add(1)),
+        SendRequest::send(0, Buffer::list((0..16).map(|_| huge.slice(..).unwrap()))),
+    ] {
+        assert!(matches!(client.qp.post_send(wrong).unwrap_err().error, Error::InvalidArgument(_)));
+    }
+    let refused = client.qp.post_recv(RecvRequest::new(0, vec![5; 3])).unwrap_err();
+    assert!(matches!(refused.error, Error::QueueFull) && refused.request.into_buffer().into_vec() == [5; 3]);
+
+    (0..3).for_each(|id| server.receive(id, 1));
+    let refused =
+        client.qp.post_send_list((0..4).map(|id| SendRequest::send(id, vec![id as u8]))).unwrap_err();
+    assert!(matches!(refused.error, Error::QueueFull) && client.qp.send_room() == 0);
+    let [third, fourth] = refused.request.try_into().unwrap();
+    assert_eq!((client.next().id, fourth.into_buffer().into_vec()), (0, vec![3]));
+    client.post(third);
+    assert_eq!([(); 3].map(|()| server.next().into_data()[0]), [0, 1, 2]);
+}
+
+#[test]
+fn each_limit_can_be_reached_and_not_passed() {
+    let Endpoint { pd, cq, .. } = Endpoint::default();
+    let limits = pd.device().limits();
+    for (over, fits) in [(0, true), (1, false)] {
+        assert_eq!(pd.device().create_cq(limits.cq_capacity + over).is_ok(), fits);
+        assert_eq!(pd.create_srq(limits.queue_depth + over).is_ok(), fits);
+        assert_eq!(pd.qp_builder(&cq).send_depth(limits.queue_depth + over).build().is_ok(), fits);
+        let depths = defaults().read_depths(limits.read_depth + over as u16, limits.read_depth);
+        assert_eq!(pd.device().listen("127.0.0.1:0", &depths).is_ok(), fits);
+    }
+}
+
+#[test]
+fn a_shared_receive_queue_serves_many_warns_once_and_outlives_a_connection() {
+    let Endpoint { pd, cq, .. } = Endpoint::default();
+    let (srq, events) = (pd.create_srq(4).unwrap(), pd.device().events());
+    (0..4).for_each(|id| srq.post_recv(RecvRequest::new(id, vec![0; 1])).unwrap());
+    assert!(matches!(srq.post_recv(RecvRequest::new(4, vec![0; 1])).unwrap_err().error, Error::QueueFull));
+    srq.set_low_water(3);
+    let pairs = [(); 3].map(|()| (Endpoint::default(), pd.qp_builder(&cq).srq(&srq).build().unwrap()));
+    for (id, (client, qp)) in (0..).zip(&pairs) {
+        join(&client.qp, &defaults(), qp, &defaults());
+        client.run(SendRequest::send(0, "x"));
+        let received = cq.wait();
+        assert_eq!((received.id, received.qp, srq.low_water()), (id, qp.id(), if id == 0 { 3 } else { 0 }));
+    }
+    pairs[0].1.abort();
+    assert!(matches!(finish(events.next()), Some(Event::SrqLowWater { srq: id, .. }) if id == srq.id()));
+    assert!(matches!(finish(events.next()), Some(Event::QpFailed { qp, .. }) if qp == pairs[0].1.id()));
+    assert!(cq.poll().is_none() && srq.drain().len() == 1);
+}
+
+#[test]
+fn a_send_waits_for_a_post_to_the_shared_queue() {
+    let (client, Endpoint { pd, cq, .. }) = (Endpoint::default(), Endpoint::default());
+    let (srq, region) =
+        (pd.create_srq(1).unwrap(), pd.register(vec![0], rnic_sim::Access::REMOTE_WRITE).unwrap());
+    let qp = pd.qp_builder(&cq).srq(&srq).build().unwrap();
+    join(&client.qp, &defaults(), &qp, &defaults().receive_wait(std::time::Duration::MAX));
+    client
+        .qp
+        .post_send_list([SendRequest::write(0, "w", region.remote()), SendRequest::send(0, "x")])
+        .unwrap();
+    while region.to_vec() != b"w" {
+        assert!(cq.poll().is_none());
+    }
+    srq.post_recv(RecvRequest::new(0, vec![0; 1])).unwrap();
+    assert_eq!(cq.wait().into_data(), b"x");
+}
+
+#[test]
+fn an_overrun_stops_its_own_queue_pair_alone_and_loses_no_buffer() {
+    let (bystander, other) = Endpoint::pair();
+    let (pd, client) = (&bystander.pd, Endpoint::default());
+    let (small, events) = (pd.device().create_cq(2).unwrap(), pd.device().events());
+    let qp = pd.create_qp(&small).unwrap();
+    qp.post_recv_list((0..5).map(|id| RecvRequest::new(id, vec![0; 1]))).unwrap();
+    join(&client.qp, &defaults(), &qp, &defaults());
+    (0..3).for_each(|id| client.post(SendRequest::send(id, "x")));
+
+    assert_eq!(client.failure().cause(), Some(Cause::LOCAL_CATASTROPHIC));
+    assert!(matches!(finish(qp.closed()), Err(Error::CqOverrun)));
+    assert!(matches!(finish(events.next()), Some(Event::CqOverrun { cq, .. }) if cq == small.id()));
+    assert_eq!(Vec::from_iter(std::iter::from_fn(|| small.poll()).map(|done| done.id)), [0, 1, 2, 3, 4]);
+    bystander.round_trip();
+    assert_eq!(other.qp.state(), QpState::ReadyToSend);
+}
+
+#[test]
+fn sends_and_receives_can_complete_on_different_queues() {
+    let (mut client, server) = (Endpoint::default(), Endpoint::default());
+    let receives = client.pd.device().create_cq(1).unwrap();
+    client.qp = client.pd.qp_builder(&client.cq).recv_cq(&receives).build().unwrap();
+    client.receive(7, 1);
+    join(&client.qp, &defaults(), &server.qp, &defaults());
+    server.run(SendRequest::send(0, "x"));
+    client.round_trip();
+    assert_eq!(receives.wait().id, 7);
+}

@@ -1,0 +1,114 @@
+//! Polling, blocking and awaiting, with and without a runtime; and tracing.
+
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Waker};
+use std::time::Duration;
+
+use iwarp_tests::endpoint::{Endpoint, LOOPBACK, defaults, finish, join};
+use rnic_sim::{Device, Error, Notify, SendRequest};
+
+async fn ping_pong() {
+    let pd = Device::new().unwrap().create_pd();
+    let (client, server) = (Endpoint::on(&pd), Endpoint::on(&pd));
+    let listener = pd.device().listen(LOOPBACK, &defaults()).unwrap();
+    let connecting = client.qp.connect(listener.local_addr(), &defaults());
+    listener.next().await.unwrap().accept(&server.qp).unwrap();
+    connecting.await.unwrap();
+    for (id, (from, to)) in (0..200).zip([(&client, &server), (&server, &client)].into_iter().cycle()) {
+        to.receive(id, 1);
+        from.post(SendRequest::send(0, "x").unsignaled());
+        assert_eq!(to.cq.next().await.ok().unwrap().id, id);
+    }
+    client.qp.disconnect();
+    server.qp.closed().await.unwrap();
+}
+
+#[tokio::test]
+async fn awaiting_in_a_runtime_of_one_thread() {
+    ping_pong().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn awaiting_in_a_runtime_of_many_threads() {
+    tokio::spawn(ping_pong()).await.unwrap();
+}
+
+#[test]
+fn awaiting_without_tokio() {
+    let mut future = pin!(ping_pong());
+    while future.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
+        std::thread::yield_now();
+    }
+}
+
+#[test]
+fn threads_that_block_on_one_queue_get_one_completion_each() {
+    let (client, server) = Endpoint::pair();
+    assert!(server.cq.wait_timeout(Duration::from_millis(1)).is_none());
+    let mut ids = std::thread::scope(|scope| {
+        let threads = [(); 4].map(|()| scope.spawn(|| server.next().id));
+        for id in 0..4 {
+            server.receive(id, 0);
+            client.run(SendRequest::send(0, ""));
+        }
+        threads.map(|thread| thread.join().unwrap())
+    });
+    ids.sort_unstable();
+    assert_eq!(ids, [0, 1, 2, 3]);
+}
+
+#[test]
+fn solicited_only_notification_passes_over_plain_sends_but_not_errors() {
+    let (client, server) = Endpoint::pair();
+    (0..3).for_each(|id| server.receive(id, 0));
+    let (any, mut solicited) = (server.cq.notified(Notify::Any), server.cq.notified(Notify::Solicited));
+    client.run(SendRequest::send(0, ""));
+    finish(any);
+    assert!(solicited.wait_timeout(Duration::ZERO).is_none());
+    client.run(SendRequest::send(0, "").solicited());
+    finish(solicited);
+    let failure = server.cq.notified(Notify::Solicited);
+    client.qp.abort();
+    finish(failure);
+}
+
+#[test]
+fn work_comes_back_when_the_runtime_shuts_down() {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let (client, server) =
+        (Endpoint::on(&runtime.block_on(async { Device::new() }).unwrap().create_pd()), Endpoint::default());
+    client.receive(1, 1);
+    join(&client.qp, &defaults(), &server.qp, &defaults());
+    drop(runtime);
+    assert!(matches!(client.next().result, Err(Error::Aborted)));
+}
+
+#[derive(Clone, Default)]
+struct Log(Arc<Mutex<Vec<u8>>>);
+
+impl std::io::Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn traces_name_the_layer_and_the_connection() {
+    let log = Log::default();
+    let writer = log.clone();
+    let subscriber =
+        tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE).with_writer(move || writer.clone());
+    // With one subscriber alone, tracing lets whichever thread comes first decide for all.
+    let _second = tracing::Dispatch::new(tracing_subscriber::registry());
+    let _guard = tracing::subscriber::set_default(subscriber.finish());
+    ping_pong().await;
+    let text = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
+    for layer in ["iwarp::mpa", "iwarp::ddp", "iwarp::rdmap", "iwarp::rnic"] {
+        assert!(text.lines().any(|line| line.contains(layer) && line.contains("connection=")), "{layer}");
+    }
+}
