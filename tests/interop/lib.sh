@@ -40,7 +40,7 @@ check() {
 # on ours|siw 'COMMAND': runs a verbs program on our stack, as an ordinary user, or in the guest.
 on() {
   case $1 in
-    ours) timeout 120 setpriv --reuid=65534 --regid=65534 --clear-groups sh -c "exec iwarp run ${WIRE:-} -- $2" ;;
+    ours) timeout -k 5 60 setpriv --reuid=65534 --regid=65534 --clear-groups sh -c "exec iwarp run ${WIRE:-} -- $2" ;;
     siw) guest "PATH=$BIN:\$PATH timeout 120 $2" ;;
   esac
 }

@@ -22,7 +22,8 @@ static void post(enum ibv_wr_opcode opcode, void *local, uint32_t length, uint64
 	struct ibv_sge sge = { (uintptr_t)local, length, mr->lkey };
 	struct ibv_send_wr *bad, wr = {
 		.sg_list = &sge, .num_sge = !!length, .opcode = opcode, .send_flags = IBV_SEND_SIGNALED | flags,
-		.invalidate_rkey = invalidate, .wr.rdma = { theirs.address + offset, theirs.rkey },
+		/* siw's library takes the STag to invalidate from the second of these. */
+		.invalidate_rkey = invalidate, .wr.rdma = { theirs.address + offset, invalidate ? invalidate : theirs.rkey },
 	};
 	CHECK(!ibv_post_send(id->qp, &wr, &bad));
 }
@@ -64,7 +65,8 @@ static void be_acted_on(void)
 	struct ibv_wc wc;
 
 	for (int i = 0; i < SENDS; i++) {
-		int which = sends[i].invalidates;
+		/* siw tells only kernel users which STag was invalidated. */
+		int which = strncmp(id->verbs->device->name, "siw", 3) ? sends[i].invalidates : -1;
 		CHECK(rdma_get_recv_comp(id, &wc) == 1 && wc.status == IBV_WC_SUCCESS && wc.byte_len == sends[i].length);
 		CHECK(!memcmp(i ? memory.small[i] : memory.large, memory.source, wc.byte_len));
 		CHECK(which < 0 ? !wc.wc_flags : wc.wc_flags == IBV_WC_WITH_INV && wc.invalidated_rkey == disposable[which]->rkey);

@@ -5,7 +5,8 @@
 
 # negotiated CRC RTR: the capture shows that the settings under test were in force, and that we broke no rule.
 negotiated() {
-  iwarp decode ping.pcap | tee decoded | head -n 8
+  iwarp decode ping.pcap >decoded
+  head -n 8 decoded
   grep -q "negotiated revision 2, CRC $1, .*$2" decoded
   iwarp decode --json ping.pcap | jq -es --arg us "$3" 'map(select(.from == $us) | .violations[]) == []'
 }

@@ -37,7 +37,8 @@ for test in ib_{write,read,send,atomic}_{bw,lat}; do
   variants=("-n 200")
   [[ $test == *atomic* ]] || variants+=("-a -n 20")
   [[ $test == *lat ]] || variants+=("-b -n 200" "-q 8 -n 200")
-  [[ $test == *write* ]] || variants+=("-e -n 200")
+  # With fewer, ib_send_bw can run out of credits and then sleep on an event that a credit does not raise.
+  [[ $test == *write* ]] || variants+=("-e -n 1000")
   [[ $test != *send* ]] || variants+=("--use-srq -n 200")
   for variant in "${variants[@]}"; do check "$test $variant" perftest "$test $variant"; done
 done
@@ -51,9 +52,10 @@ qperf_() {
 }
 check "qperf -cm1" qperf_
 
+# fio has no flow control for Sends, and asks for no retries, so its server posts all its receives at once.
 fio="fio --ioengine=rdma --port=PORT --bs=64k --size=16m"
 for verb in write read send; do
-  check "fio, $verb" both "$fio --name=s --rw=read --iodepth=16" "$fio --name=c --rw=write --hostname=127.0.0.1 --verb=$verb" 'io=16.0MiB'
+  check "fio, $verb" both "$fio --name=s --rw=read --iodepth=256" "$fio --name=c --rw=write --hostname=127.0.0.1 --verb=$verb" 'io=16.0MiB'
 done
 
 # libfabric passes over loopback.

@@ -150,6 +150,15 @@ impl Endpoint {
     }
 }
 
+/// Connects, and returns the address that the peer's Reply advertises.
+pub fn reach(
+    qp: &QueuePair,
+    server: std::net::SocketAddr,
+    options: &ConnectionOptions,
+) -> rnic_sim::RemoteAddress {
+    rnic_sim::RemoteAddress::from_bytes(&finish(qp.connect(server, options)).unwrap().private_data).unwrap()
+}
+
 pub fn join(client: &QueuePair, asks: &ConnectionOptions, server: &QueuePair, answers: &ConnectionOptions) {
     let listener = server.pd().device().listen(LOOPBACK, answers).unwrap();
     join_at(&listener, client, asks, server);

@@ -4,7 +4,9 @@
 pub mod dice;
 pub mod endpoint;
 pub mod fuzz;
+pub mod heap;
 pub mod plan;
+pub mod process;
 pub mod sim;
 
 /// `quick`, or `long` if the variable `IWARP_LONG` is set.

@@ -159,6 +159,13 @@ fn read_blocks(
                     return Ok(Some(Note::Damaged));
                 }
             }
+            // A length field alone does not make the buffer grow.
+            Err(PcapError::BufferTooSmall) if reader.data().len() < capacity => {
+                let before = reader.data().len();
+                if reader.refill().is_err() || reader.data().len() == before {
+                    return Ok(Some(Note::CutOff));
+                }
+            }
             Err(PcapError::BufferTooSmall) if capacity < MAX_RECORD_LEN => {
                 capacity *= 4;
                 reader.grow(capacity);

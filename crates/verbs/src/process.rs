@@ -122,6 +122,8 @@ fn options() -> Result<ConnectionOptions> {
         .timeout(Duration::from_secs_f64(timeout.unwrap_or(10.0)))
         .query_port_mapper(port_mapper)
         .answer_port_mapper(port_mapper)
+        // perftest and qperf tell their clients to connect before they listen, and count on a slow kernel.
+        .listener_wait(Duration::from_secs(1))
         // librdmacm allows 255 bytes, so the program has chosen.
         .long_private_data(true))
 }

@@ -55,3 +55,35 @@ fn a_response_to_another_request_is_a_violation() {
     peer.expect_terminate(&[Cause::OPERATION_UNSPECIFIED]).unwrap();
     assert!(client.next().result.is_err());
 }
+
+#[test]
+fn it_is_the_address_that_must_be_aligned() {
+    for operation in [Atomic::fetch_add(1), Atomic::compare_swap(0, 1)] {
+        let (client, server) = Endpoint::pair();
+        let options = rnic_sim::RegionOptions::new(rnic_sim::Access::REMOTE_ATOMIC).base(4);
+        let region = server.pd.register(vec![0; 24], options).unwrap();
+        client.run(SendRequest::atomic(0, region.remote(), operation));
+        client.post(SendRequest::atomic(0, region.remote() + 12, operation));
+        assert_eq!(
+            [client.failure().cause(), server.failure().cause()],
+            [Some(Cause::STREAM_CATASTROPHIC); 2]
+        );
+        assert_eq!(region.to_vec(), [1_u64, 0, 0].map(u64::to_ne_bytes).as_flattened());
+    }
+}
+
+#[test]
+fn the_extensions_get_the_checks_of_every_message() {
+    let atomic = Frame::atomic(1, RemoteAddress::default(), Atomic::fetch_add(1));
+    for frame in [atomic, Frame::untagged(Opcode::AtomicResponse, [0; 12]), Frame::immediate(1)] {
+        for (field, cause) in [
+            (Field::RdmapVersion, Cause::RDMAP_VERSION),
+            (Field::Queue, Cause::UNEXPECTED_OPCODE),
+            (Field::Msn, Cause::MSN_RANGE),
+        ] {
+            let (_server, mut peer) = Endpoint::accepting(&defaults(), &Config::default());
+            let _ = peer.send(frame.clone().set(field, if field == Field::Msn { 9 } else { 2 }));
+            peer.expect_terminate(&[cause]).unwrap();
+        }
+    }
+}

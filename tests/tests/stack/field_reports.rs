@@ -106,7 +106,7 @@ fn an_immediate_reject_arrives_once_with_or_without_data() {
         let connecting = client.qp.connect(listener.local_addr(), &defaults().revision(revision));
         finish(listener.next()).unwrap().reject(data).unwrap();
         assert!(
-            matches!(finish(connecting), Err(Error::Rejected(peer)) if peer.private_data == data.as_bytes())
+            matches!(finish(connecting), Err(Error::Rejected(peer)) if peer.private_data == data.as_bytes() && peer.ird.is_some() == (revision == 2))
         );
         drop(client);
         assert!(finish(events.next()).is_some() && finish(events.next()).is_none());

@@ -86,6 +86,13 @@ fn the_msn_wraps_to_zero() {
 }
 
 #[test]
+fn the_mulpdu_has_bounds() {
+    let mulpdus =
+        [1, 1460, 1461, 1 << 20].map(|mss| [Framing::default(), MARKED].map(|framing| framing.mulpdu(mss)));
+    assert_eq!(mulpdus, [[128, 128], [1454, 1442], [1454, 1442], [64_768, 64_768]]);
+}
+
+#[test]
 fn an_fpdu_of_the_mulpdu_fits_its_segment_wherever_the_markers_fall() {
     for (mss, markers) in (140..1600).chain([4120, 8960, 65_483]).flat_map(|mss| [(mss, false), (mss, true)])
     {

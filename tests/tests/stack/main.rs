@@ -1,10 +1,12 @@
 //! The stack as a whole, through its public interfaces.
 
 mod atomics;
+mod captures;
 mod faults;
 mod field_reports;
 mod framing;
 mod hardware;
+mod ledger;
 mod memory;
 mod operations;
 mod queues;

@@ -127,6 +127,15 @@ fn each_failure_to_connect_is_named_and_flushes_the_receives() {
     let refused = finish(client.qp.connect(closed.local_addr().unwrap().as_socket().unwrap(), &defaults()))
         .unwrap_err();
     assert!(matches!((refused.blame(), refused), (Blame::Peer, Error::ConnectionRefused)));
+
+    let (patient, server) = (Endpoint::default(), Endpoint::default());
+    let mut connecting = patient
+        .qp
+        .connect(closed.local_addr().unwrap().as_socket().unwrap(), &defaults().listener_wait(Duration::MAX));
+    assert!(connecting.wait_timeout(BRIEF).is_none());
+    let listener = server.pd.device().listen_on(closed.into(), &defaults()).unwrap();
+    finish(listener.next()).unwrap().accept(&server.qp).unwrap();
+    finish(connecting).unwrap();
 }
 
 #[test]
@@ -223,4 +232,41 @@ fn a_request_that_is_dropped_is_rejected_with_a_close() {
     let reply = peer.expect_startup().unwrap();
     assert!(reply.reject && reply.enhanced.is_some_and(|word| word.peer_to_peer && word.ird > 0));
     assert_eq!(peer.receive(), Wire::Closed);
+}
+
+#[test]
+fn flag_s_means_nothing_in_revision_1() {
+    let listener = Endpoint::default().listen(&defaults());
+    let request = Config::default().request(b"").unwrap();
+    for (revision, ird, private_len) in [(2, Some(32), 0), (1, None, 4)] {
+        let mut peer = Peer::connect(listener.local_addr()).unwrap();
+        peer.send_bytes(&StartupField::encode(&request, &[(StartupField::Revision, revision)]));
+        let seen = finish(listener.next()).unwrap().peer().clone();
+        assert_eq!((seen.ird, seen.ord, seen.private_data.len()), (ird, ird, private_len));
+    }
+}
+
+#[test]
+fn an_unnegotiated_depth_changes_nothing() {
+    let mut config = Config::default();
+    (config.ird, config.ord) = (5, 6);
+    let unnegotiated = |frame: StartupFrame| StartupFrame {
+        enhanced: frame.enhanced.map(|word| Enhanced {
+            ird: Enhanced::UNNEGOTIATED,
+            ord: Enhanced::UNNEGOTIATED,
+            ..word
+        }),
+        ..frame
+    };
+    let request = config.request(b"").unwrap();
+    let (reply, responder) = config.accept(&unnegotiated(request.clone()), b"").unwrap();
+    let initiator = config.conclude(&request, &reply).unwrap();
+    assert_eq!([(responder.ird, responder.ord), (initiator.ird, initiator.ord)], [(5, 6); 2]);
+}
+
+#[test]
+fn the_client_server_model_has_no_flags() {
+    let client = Endpoint::default();
+    let (mut peer, _connecting) = client.dial_raw(&defaults().rtr([]));
+    assert_eq!(peer.expect_startup().unwrap().encode()[20..], [0, 32, 0, 32]);
 }

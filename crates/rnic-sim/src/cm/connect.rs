@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use iwarp_mpa::{Negotiated, NegotiationError};
 use tokio::net::TcpSocket;
@@ -12,6 +12,8 @@ use super::{ConnectionOptions, PeerInfo, portmap, read_frame, start, startup_err
 use crate::qp::Engine;
 use crate::socket::Socket;
 use crate::{Error, Pending, Role, Stage};
+
+const REDIAL_AFTER: Duration = Duration::from_millis(20);
 
 /// How to reach the responder.
 pub(crate) enum Route {
@@ -56,7 +58,7 @@ impl Attempt {
             Route::Stream(stream) => {
                 return self.handshake(with_room(stream, self.options.timeout).await?).await;
             }
-            Route::Dial(addresses) => self.dial_first(addresses).await?,
+            Route::Dial(addresses) => self.await_listener(&addresses).await?,
         };
         match self.handshake(stream).await {
             // That is how a responder without revision 2 answers it (RFC 6581 10).
@@ -70,9 +72,21 @@ impl Attempt {
         }
     }
 
-    async fn dial_first(&self, addresses: Vec<SocketAddr>) -> Result<(TcpStream, SocketAddr), Error> {
+    async fn await_listener(&self, addresses: &[SocketAddr]) -> Result<(TcpStream, SocketAddr), Error> {
+        let start = Instant::now();
+        loop {
+            match self.dial_first(addresses).await {
+                Err(Error::ConnectionRefused) if start.elapsed() < self.options.listener_wait => {
+                    tokio::time::sleep(REDIAL_AFTER).await;
+                }
+                result => return result,
+            }
+        }
+    }
+
+    async fn dial_first(&self, addresses: &[SocketAddr]) -> Result<(TcpStream, SocketAddr), Error> {
         let mut error = Error::InvalidArgument("there is no address to connect to");
-        for mut address in addresses {
+        for mut address in addresses.iter().copied() {
             if self.options.query_port_mapper && !portmap::is_local(address.ip()) {
                 let mapped = portmap::query(address, iwarp_mpa::portmap::PORT, self.options.source).await;
                 address.set_port(mapped.unwrap_or(address.port()));

@@ -20,6 +20,7 @@ pub struct ConnectionOptions {
     pub(super) private_data: Vec<u8>,
     pub(super) revision_fallback: bool,
     pub(super) timeout: Duration,
+    pub(super) listener_wait: Duration,
     pub(super) query_port_mapper: bool,
     pub(super) answer_port_mapper: bool,
     pub(super) max_handshakes: usize,
@@ -37,6 +38,7 @@ impl Default for ConnectionOptions {
             private_data: Vec::new(),
             revision_fallback: true,
             timeout: Duration::from_secs(10),
+            listener_wait: Duration::ZERO,
             query_port_mapper: true,
             answer_port_mapper: true,
             max_handshakes: 1024,
@@ -145,6 +147,12 @@ impl ConnectionOptions {
     /// default is 10 s.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
+        self
+    }
+
+    /// How long to keep trying an address at which nothing listens yet. By default it is tried once.
+    pub fn listener_wait(mut self, wait: Duration) -> Self {
+        self.listener_wait = wait;
         self
     }
 

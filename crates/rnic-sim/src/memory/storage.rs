@@ -1,4 +1,4 @@
-//! The bytes behind a region. All of the crate's `unsafe` is in this file.
+//! The bytes behind a region, which may be memory that the device does not own.
 #![allow(unsafe_code)]
 
 use std::ops::Range;

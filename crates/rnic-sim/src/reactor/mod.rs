@@ -3,16 +3,15 @@
 //! Completion queues that share queue pairs share a reactor: an epoll set of their sockets. Whoever is
 //! there takes a [`turn`](Reactor::turn): a polling thread, a blocked one, or the [`task`].
 
+mod ready;
 mod task;
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use tokio::runtime::Handle;
 
@@ -185,11 +184,10 @@ impl Reactor {
     }
 
     fn serve_ready(&self) -> bool {
-        let mut space = [MaybeUninit::uninit(); EVENTS_PER_TURN];
-        let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default())) else {
-            return true;
-        };
-        for event in &*events {
+        let mut space =
+            [epoll::Event { flags: EventFlags::empty(), data: EventData::new_u64(0) }; EVENTS_PER_TURN];
+        let Some(events) = ready::take(self.epoll.as_fd(), &mut space) else { return true };
+        for event in events {
             let engine = self.members.lock().engines.get(&(event.data.u64() as u32)).cloned();
             let Some(engine) = engine else { continue };
             engine.turn(event.flags);

@@ -129,11 +129,7 @@ fn look_up(
 }
 
 export! { "RDMACM_1.0"
-    /// Connections queue from here on: qperf tells its client the port before it listens.
-    fn rdma_bind_addr(id: Handle<Id>, address: *const sockaddr) as Status {
-        id.get()?.bind(from_c(address)?.ok_or(INVALID)?)?;
-        Ok(lock(&id.get()?.inner.life).socket.iter().try_for_each(|socket| socket.listen(16))?)
-    }
+    fn rdma_bind_addr(id: Handle<Id>, address: *const sockaddr) as Status { id.get()?.bind(from_c(address)?.ok_or(INVALID)?) }
     fn rdma_get_src_port(id: Handle<Id>) as Value<u16> { port(&field!(id.get()?, source)) }
     fn rdma_get_dst_port(id: Handle<Id>) as Value<u16> { port(&field!(id.get()?, destination)) }
     /// Of the options, only this one means anything over TCP. The others are accepted.

@@ -1,0 +1,152 @@
+//! demo, ping, perf and decode.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::net::TcpListener;
+
+use iwarp_harness::{Cause, Config, Frame, Peer, StartupFrame};
+use iwarp_tests::process::Server;
+
+use crate::{Run, command, iwarp, ping_server};
+
+#[test]
+fn the_demo_records_all_opcodes_under_every_wire_flag() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("demo.pcap");
+    for (flags, crc, negotiated) in [
+        ("", "good", "revision 2, CRC on, no markers"),
+        ("--no-crc --rtr send", "off", "RTR [Send]"),
+        ("--markers --rtr none", "good", "markers both ways"),
+        ("--mpa-rev 1 --align-fpdus", "good", "revision 1"),
+    ] {
+        assert!(
+            iwarp(&format!("demo {flags} --pcap {}", file.display())).exits(0).out.contains(" Terminate ")
+        );
+        let decoded = Run::of(command("decode --json -").stdin(File::open(&file).unwrap())).exits(0);
+        let fpdus: Vec<_> = decoded.json().into_iter().filter(|line| line["type"] == "fpdu").collect();
+        assert_eq!(
+            BTreeSet::from_iter(fpdus.iter().map(|line| line["opcode"].as_u64().unwrap())),
+            (0..8).collect()
+        );
+        assert!(fpdus.iter().all(|line| line["crc"] == crc && line["violations"] == serde_json::json!([])));
+        assert!(decoded.out.contains(negotiated));
+    }
+}
+
+#[test]
+fn a_persistent_server_serves_many_at_once_and_outlives_bad_clients() {
+    let server = ping_server("");
+    let client = |flags| command(&format!("ping -c -p {} -V {flags}", server.address.port()));
+    let mut victim = client("-S 1000000").spawn().unwrap();
+    let [mut silent, mut rude] = [(); 2].map(|()| Peer::connect(server.address).unwrap());
+    silent.initiate(&Config::default(), b"").unwrap();
+    rude.send_bytes(b"GET / HTTP/1.1");
+    std::thread::scope(|scope| {
+        for flags in ["-C 20 -S 26", "-C 20 -S 65000 --markers", "-C 20 --mpa-rev 1", "-C 20 --rtr write"] {
+            scope.spawn(move || Run::of(&mut client(flags)).exits(0));
+        }
+    });
+    victim.kill().and_then(|()| victim.wait()).unwrap();
+    assert!(Run::of(&mut client("-C 2 -v")).exits(0).out.contains("ping data: rdma-ping-1: BCD"));
+}
+
+#[test]
+fn a_plain_server_ends_with_its_client() {
+    let mut server = Server::start(&mut command("ping -s -a ::1 -p 0"));
+    iwarp(&format!("ping -c -a ::1 -p {} -C 1", server.address.port())).exits(0);
+    assert!(server.child.wait().unwrap().success());
+}
+
+#[test]
+fn a_failure_is_one_line_with_its_cause_and_a_cure() {
+    type Failure = (fn(&mut Peer), &'static str);
+    let failures: [Failure; 4] = [
+        (|_| (), "timed out waiting for the peer's MPA startup frame; something listens"),
+        (
+            |peer| peer.send_bytes(b"220 \x1b[2J mail ready"),
+            r#"does not speak MPA: it opened with "220 \x1b[2J mail re" (RFC 5044 7.1.1); check"#,
+        ),
+        (
+            |peer| {
+                let reply = Config::default().reject(&peer.expect_startup().unwrap(), b"full\n").unwrap();
+                peer.send_startup(&StartupFrame { crc: false, ..reply });
+            },
+            r#"rejected the connection, saying "full\n"; see"#,
+        ),
+        (
+            |peer| {
+                peer.respond(&Config::default(), b"").unwrap();
+                let _ = peer.send(Frame::terminate(Cause::TOO_LONG));
+                peer.close();
+            },
+            "Terminate: the message is too long for the receive buffer (DDP 1/2/0x05, RFC 5041 7.1); check",
+        ),
+    ];
+    for (script, text) in failures {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let arguments = format!("ping -c -p {} --timeout 2", listener.local_addr().unwrap().port());
+        let client = std::thread::spawn(move || iwarp(&arguments));
+        let mut peer = Peer::new(listener.accept().unwrap().0).unwrap();
+        script(&mut peer);
+        let error = client.join().unwrap().exits(1).error;
+        assert!(error.contains(text) && error.lines().count() == 1, "{error}");
+    }
+    assert!(iwarp("ping -c -p 0").exits(1).error.contains("connection refused; start the server first"));
+}
+
+#[test]
+fn perf_runs_every_test_with_checked_data() {
+    for (test, key) in
+        [("write-bw", "gbit_per_s"), ("read-bw", "messages_per_s"), ("send-bw", "cpu_s_per_gb")]
+    {
+        for (flags, messages) in [("", 40), ("-q 3 -l 4 -e", 120), ("-b -t 2 --await --markers", 80)] {
+            let line = &iwarp(&format!("perf {test} --local --json --verify --vs-tcp -s 70k -n 40 {flags}"))
+                .exits(0)
+                .json()[0];
+            assert!(
+                line["bytes"] == 71_680
+                    && line["iterations"] == messages
+                    && line["tcp"]["iterations"] == messages,
+                "{line}"
+            );
+            assert!(line[key].as_f64().unwrap() > 0.0);
+        }
+    }
+    for test in ["write-lat", "read-lat", "send-lat -e", "send-lat --await", "atomic-lat"] {
+        let line = &iwarp(&format!("perf {test} --local --json --verify -n 20")).exits(0).json()[0];
+        assert!(
+            line["iterations"] == 20 && line["p50_us"].as_f64().unwrap() <= line["p99_us"].as_f64().unwrap()
+        );
+    }
+    assert!(
+        iwarp("perf send-lat --local -q 2").exits(1).error.contains("-q, -l and -b are for bandwidth tests")
+    );
+}
+
+#[test]
+fn perf_sweeps_against_a_server_and_plots() {
+    let (folder, mut server) =
+        (tempfile::tempdir().unwrap(), Server::start(&mut command("perf read-bw -p 0")));
+    let table =
+        iwarp(&format!("perf read-bw 127.0.0.1 -p {} -a -n 2 -e", server.address.port())).exits(0).out;
+    assert!(
+        table.lines().count() == 24
+            && table.contains("BW average[Gb/sec]")
+            && server.child.wait().unwrap().success()
+    );
+    let plot = folder.path().join("plot.svg");
+    iwarp(&format!("perf send-bw --local -s 4k -n 5 -e --plot {}", plot.display())).exits(0);
+    let svg = fs::read_to_string(plot).unwrap();
+    assert!(["plain TCP", "bandwidth (Gb/s)", "median latency"].iter().all(|text| svg.contains(text)));
+}
+
+#[test]
+fn decode_says_why_it_cannot_read_a_file() {
+    assert!(
+        iwarp("decode Cargo.toml")
+            .exits(1)
+            .error
+            .contains("not a pcap or pcapng file: it starts with \"[package]\\n")
+    );
+    assert!(iwarp("decode -").exits(1).error.contains("the file is empty"));
+}
