@@ -147,6 +147,7 @@ fn read_blocks(
     };
     let (mut interfaces, mut capacity) = (Vec::new(), BUFFER_LEN);
     loop {
+        let held = reader.data().len();
         match reader.next() {
             Ok((len, block)) => {
                 frame_of(&block, &mut interfaces).map_or(Ok(()), &mut *each).map_err(Error::Output)?;
@@ -160,9 +161,8 @@ fn read_blocks(
                 }
             }
             // A length field alone does not make the buffer grow.
-            Err(PcapError::BufferTooSmall) if reader.data().len() < capacity => {
-                let before = reader.data().len();
-                if reader.refill().is_err() || reader.data().len() == before {
+            Err(PcapError::BufferTooSmall) if held < capacity => {
+                if reader.refill().is_err() || reader.data().len() == held {
                     return Ok(Some(Note::CutOff));
                 }
             }
