@@ -306,8 +306,18 @@ impl Completion {
         self.result.clone().map(|()| self)
     }
 
+    /// The bytes that were moved, if the buffer owns them in one piece (see [`Buffer::as_slice`]).
+    pub fn data(&self) -> Option<&[u8]> {
+        self.buffer.as_slice()?.get(..self.data_len())
+    }
+
     /// The bytes that were moved. If the buffer is a `Vec`, this is that `Vec`, cut to length.
     pub fn into_data(self) -> Vec<u8> {
-        self.buffer.into_prefix(if self.immediate.is_some() { 0 } else { self.len })
+        let len = self.data_len();
+        self.buffer.into_prefix(len)
+    }
+
+    fn data_len(&self) -> usize {
+        if self.immediate.is_some() { 0 } else { self.len }
     }
 }
