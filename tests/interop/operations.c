@@ -57,7 +57,9 @@ static void act(void)
 		post(which < 0 ? IBV_WR_SEND : IBV_WR_SEND_WITH_INV, memory.source, sends[i].length, 0,
 		     sends[i].solicited ? IBV_SEND_SOLICITED : 0, which < 0 ? 0 : theirs.disposable[which]);
 	}
-	complete(SENDS);
+	complete(SENDS - 1);
+	/* siw fails a Send that has arrived if the peer closes before its own call to TCP returns. */
+	CHECK(rdma_get_send_comp(id, &(struct ibv_wc){ 0 }) == 1);
 }
 
 static void be_acted_on(void)
@@ -77,7 +79,7 @@ static void be_acted_on(void)
 int main(int argc, char **argv)
 {
 	CHECK(argc == 5);
-	int server = !strcmp(argv[1], "server"), reject = !strcmp(argv[4], "reject");
+	int server = !strcmp(argv[1], "server"), reject = !strcmp(argv[4], "reject"), terminate = !strcmp(argv[4], "terminate");
 	struct rdma_addrinfo *info, hints = { .ai_flags = server ? RAI_PASSIVE : 0, .ai_port_space = RDMA_PS_TCP };
 	struct ibv_qp_init_attr attr = { .cap = { READS, SENDS + 1, 1, 1, 0 } };
 	struct rdma_cm_id *listener = NULL;
@@ -113,17 +115,16 @@ int main(int argc, char **argv)
 		CHECK(!(server ? rdma_accept : rdma_connect)(id, &param));
 		if (!server)
 			memcpy(&theirs, id->event->param.conn.private_data, sizeof(theirs));
-		if (!strcmp(argv[4], "terminate")) {
-			theirs.rkey ^= 0x55555500;
-			if (!server)
-				post(IBV_WR_RDMA_WRITE, memory.source, 8, 0, 0, 0);
-			CHECK(rdma_get_recv_comp(id, &wc) == 1 && wc.status == IBV_WC_WR_FLUSH_ERR && !memory.exposed[0]);
-		} else {
-			(server ? be_acted_on : act)();
-			(server ? act : be_acted_on)();
-			/* The server waits for the client's close, so that its own cuts nothing short. */
-			CHECK(!server || (rdma_get_recv_comp(id, &wc) == 1 && wc.status == IBV_WC_WR_FLUSH_ERR));
-		}
+		(server ? be_acted_on : act)();
+		(server ? act : be_acted_on)();
+		/* Only now: a failure in the instant after siw accepts can crash its kernel. */
+		theirs.rkey ^= 0x55555500;
+		if (terminate && !server)
+			post(IBV_WR_RDMA_WRITE, memory.source + 1, 8, 0, 0, 0);
+		/* The server waits for the client's close, so that its own cuts nothing short. */
+		if (terminate || server)
+			CHECK(rdma_get_recv_comp(id, &wc) == 1 && wc.status == IBV_WC_WR_FLUSH_ERR);
+		CHECK(!memcmp(memory.exposed, memory.source, 8));
 		rdma_disconnect(id);
 	}
 	CHECK(!ibv_dereg_mr(mr) && !ibv_dereg_mr(disposable[0]) && !ibv_dereg_mr(disposable[1]));

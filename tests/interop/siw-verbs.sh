@@ -7,9 +7,20 @@
 operations() { pair "$1" "operations server $2 $port $3" "$(other "$1")" "operations client $2 $port $3" passed; }
 rping_() { pair "$1" "rping -s -a $(address "$1") -p $port -C 5 -V" "$(other "$1")" "rping -c -a $(address "$1") -p $port -C 5 -V -v" rdma-ping-4; }
 ucmatose_() { pair "$1" "ucmatose -b $(address "$1") -p $port -c 3" "$(other "$1")" "ucmatose -s $(address "$1") -p $port -c 3" 'return status 0'; }
-perftest() {
-  local flags="-R -F -p $port -n 100 -s 4096"
+perftest_once() {
+  local flags="-R -F -n 100 -s 4096 -p $port"
   pair "$1" "$2 $flags --source_ip $(address "$1")" "$(other "$1")" "$2 $flags $(address "$1")" '^ 4096 +100 '
+}
+# When our close overtakes its slow processor, siw gives its last Send status 2 though it arrived.
+perftest() {
+  for _ in 1 2 3; do
+    perftest_once "$@" >attempt 2>&1 &
+    if wait $!; then return; fi
+    cat attempt
+    grep -q 'Bad wc status 2' attempt
+    port=$((port + 1000))
+  done
+  return 1
 }
 
 # The client Writes to an STag that does not exist; both ends must learn of it.
@@ -32,9 +43,11 @@ for server in ours siw; do
   check "a reject with private data from $server" operations $server "$(address $server)" reject
   check "a Terminate from $server" terminate $server
   check "rping, $server listening" rping_ $server
-  for test in ib_{write,read,send}_{bw,lat}; do check "$test, $server listening" perftest $server "$test"; done
-  # Its server speaks first, which takes an RTR.
+  for test in ib_{write,read,send}_bw ib_{read,send}_lat; do check "$test, $server listening" perftest $server "$test"; done
+  # The servers of these speak first, which takes an RTR or a breach of the RFC.
+  WIRE=--speak-first check "ib_write_lat without an RTR, $server listening" perftest $server ib_write_lat
   siw_set peer_to_peer=1
+  check "ib_write_lat, $server listening" perftest $server ib_write_lat
   check "ucmatose, $server listening" ucmatose_ $server
   check "every operation in revision 1, $server listening" revision_1 $server
 done

@@ -50,7 +50,7 @@ pub struct Summary {
 /// Reads a pcap or pcapng capture, gzipped or not, and shows `each` what is in it, in order. Memory does
 /// not grow with the file. A damaged or cut-off file is decoded as far as it goes, and ends in a note.
 pub fn decode(
-    input: impl Read + Send,
+    input: impl Read,
     mut each: impl FnMut(&Record<'_>) -> io::Result<()>,
 ) -> Result<Summary, Error> {
     let output = Output { each: &mut each, error: None, summary: Summary::default(), time: Duration::ZERO };

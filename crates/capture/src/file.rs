@@ -1,20 +1,29 @@
-//! Reads packets from pcap and pcapng, gzipped or not.
+//! Reads packets from pcap and pcapng.
 
 use std::io::{self, Read};
 use std::time::Duration;
 
-use flate2::read::MultiGzDecoder;
-use pcap_parser::{Block, PcapBlockOwned, PcapError, create_reader};
-
 use crate::Note;
+use crate::input::Input;
 
-const BUFFER_LEN: usize = 512 * 1024;
 /// No capture tool writes a record this long.
 const MAX_RECORD_LEN: usize = 32 * 1024 * 1024;
 const MAX_INTERFACES: usize = 65_536;
-/// Enough for either format's file header, unless it carries long comments.
-const HEAD_LEN: u64 = 64 * 1024;
-const MAGICS: [u32; 4] = [0xa1b2_c3d4, 0xa1b2_3c4d, 0xa1b2_cd34, 0x0a0d_0d0a];
+
+// The magic numbers of pcap.
+const MICROSECONDS: u32 = 0xa1b2_c3d4;
+const NANOSECONDS: u32 = 0xa1b2_3c4d;
+const KUZNETZOV: u32 = 0xa1b2_cd34;
+
+// The blocks of pcapng, and two options of an interface.
+const SECTION_HEADER: u32 = 0x0a0d_0d0a;
+const BYTE_ORDER: u32 = 0x1a2b_3c4d;
+const INTERFACE: u32 = 1;
+const OBSOLETE_PACKET: u32 = 2;
+const SIMPLE_PACKET: u32 = 3;
+const ENHANCED_PACKET: u32 = 6;
+const TIMESTAMP_RESOLUTION: u16 = 9;
+const TIMESTAMP_OFFSET: u16 = 14;
 
 /// Why a capture could not be read.
 #[derive(Debug, thiserror::Error)]
@@ -73,141 +82,147 @@ impl Interface {
     }
 }
 
+type Each<'a> = dyn FnMut(Frame<'_>) -> io::Result<()> + 'a;
+
 /// Shows each packet to `each`. Returns a note if the file does not end properly.
-pub(crate) fn read<'a>(
-    input: impl Read + Send + 'a,
+pub(crate) fn read(
+    input: impl Read,
     mut each: impl FnMut(Frame<'_>) -> io::Result<()>,
 ) -> Result<Option<Note>, Error> {
-    let mut trouble = None;
-    let note = read_blocks(Patient { input: open(input)?, trouble: &mut trouble }, &mut each)?;
-    match trouble {
-        None => Ok(note),
-        Some(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(Some(Note::CutOff)),
-        Some(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(Some(Note::Damaged)),
-        Some(error) => Err(Error::Read(error)),
-    }
-}
-
-fn open<'a>(mut input: impl Read + Send + 'a) -> Result<Box<dyn Read + Send + 'a>, Error> {
-    let mut magic = Vec::new();
-    input.by_ref().take(2).read_to_end(&mut magic).map_err(Error::Read)?;
-    let gzipped = magic == [0x1f, 0x8b];
-    let whole = io::Cursor::new(magic).chain(input);
-    Ok(if gzipped { Box::new(MultiGzDecoder::new(whole)) } else { Box::new(whole) })
-}
-
-/// Turns a failure into the end of the input, so that all before it is still decoded.
-struct Patient<'a, R> {
-    input: R,
-    trouble: &'a mut Option<io::Error>,
-}
-
-impl<R: Read> Read for Patient<'_, R> {
-    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        while self.trouble.is_none() {
-            match self.input.read(into) {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) => *self.trouble = Some(error),
-                read => return read,
-            }
-        }
-        Ok(0)
-    }
-}
-
-/// The file's header, whole, since the parser wants it in its first read.
-fn read_head(input: &mut impl Read) -> Result<Vec<u8>, Error> {
-    let mut head = Vec::new();
-    input.take(24).read_to_end(&mut head).map_err(Error::Read)?;
-    let word = |at: usize| head.get(at..).and_then(<[u8]>::first_chunk).map(|word| u32::from_le_bytes(*word));
-    let Some(magic) = word(0).filter(|magic| MAGICS.contains(magic) || MAGICS.contains(&magic.swap_bytes()))
-    else {
-        head.truncate(16);
-        return Err(Error::NotACapture(head));
+    let mut input = Input::open(input).map_err(Error::Read)?;
+    let magic = input.peek(4).and_then(<[u8]>::first_chunk).copied().unwrap_or_default();
+    let outcome = match Order::that_reads(magic, &[MICROSECONDS, NANOSECONDS, KUZNETZOV, SECTION_HEADER]) {
+        Some(order) if order.u32(&magic, 0) != SECTION_HEADER => read_pcap(&mut input, order, &mut each),
+        Some(_) => read_pcapng(&mut input, &mut each),
+        None if input.has_failed() => Err(Stop::Note(Note::CutOff)),
+        None => return Err(Error::NotACapture(input.held().iter().take(16).copied().collect())),
     };
-    if let (0x0a0d_0d0a, Some(len), Some(order)) = (magic, word(4), word(8)) {
-        let len = if order == 0x1a2b_3c4d { len } else { len.swap_bytes() };
-        input
-            .take(u64::from(len).min(HEAD_LEN).saturating_sub(24))
-            .read_to_end(&mut head)
-            .map_err(Error::Read)?;
-    }
-    Ok(head)
-}
-
-fn read_blocks(
-    mut input: impl Read + Send,
-    each: &mut impl FnMut(Frame<'_>) -> io::Result<()>,
-) -> Result<Option<Note>, Error> {
-    let head = read_head(&mut input)?;
-    let mut reader = match create_reader(BUFFER_LEN, io::Cursor::new(head).chain(input)) {
-        Ok(reader) => reader,
-        Err(PcapError::Incomplete(_) | PcapError::UnexpectedEof) => return Ok(Some(Note::CutOff)),
-        Err(_) => return Ok(Some(Note::Damaged)),
-    };
-    let (mut interfaces, mut capacity) = (Vec::new(), BUFFER_LEN);
-    loop {
-        let held = reader.data().len();
-        match reader.next() {
-            Ok((len, block)) => {
-                frame_of(&block, &mut interfaces).map_or(Ok(()), &mut *each).map_err(Error::Output)?;
-                reader.consume_noshift(len);
-            }
-            Err(PcapError::Eof) => return Ok(None),
-            Err(PcapError::UnexpectedEof) => return Ok(Some(Note::CutOff)),
-            Err(PcapError::Incomplete(_)) => {
-                if reader.refill().is_err() {
-                    return Ok(Some(Note::Damaged));
-                }
-            }
-            // A length field alone does not make the buffer grow.
-            Err(PcapError::BufferTooSmall) if held < capacity => {
-                if reader.refill().is_err() || reader.data().len() == held {
-                    return Ok(Some(Note::CutOff));
-                }
-            }
-            Err(PcapError::BufferTooSmall) if capacity < MAX_RECORD_LEN => {
-                capacity *= 4;
-                reader.grow(capacity);
-            }
-            Err(_) => return Ok(Some(Note::Damaged)),
-        }
+    match (outcome, input.into_failure()) {
+        (Err(Stop::Output(error)), _) => Err(Error::Output(error)),
+        (_, Some(error)) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(Some(Note::CutOff)),
+        (_, Some(error)) if error.kind() == io::ErrorKind::InvalidInput => Ok(Some(Note::Damaged)),
+        (_, Some(error)) => Err(Error::Read(error)),
+        (Err(Stop::Note(note)), None) => Ok(Some(note)),
+        (Ok(()), None) => Ok(None),
     }
 }
 
-fn frame_of<'a>(block: &'a PcapBlockOwned<'_>, interfaces: &mut Vec<Interface>) -> Option<Frame<'a>> {
-    match block {
-        PcapBlockOwned::LegacyHeader(header) => {
-            let ticks_per_second = if header.is_nanosecond_precision() { 1_000_000_000 } else { 1_000_000 };
-            // The upper bits of the field describe a frame check sequence.
-            *interfaces =
-                vec![Interface { link_type: header.network.0 & 0xffff, ticks_per_second, epoch: 0 }];
-        }
-        PcapBlockOwned::Legacy(packet) => {
-            let interface = interfaces.first()?;
-            let ticks = u64::from(packet.ts_sec) * interface.ticks_per_second + u64::from(packet.ts_usec);
-            return Some(interface.frame(ticks, packet.data, packet.origlen));
-        }
-        PcapBlockOwned::NG(Block::SectionHeader(_)) => interfaces.clear(),
-        PcapBlockOwned::NG(Block::InterfaceDescription(block)) if interfaces.len() < MAX_INTERFACES => {
-            let base: u64 = if block.if_tsresol & 0x80 == 0 { 10 } else { 2 };
-            let ticks_per_second = base.saturating_pow((block.if_tsresol & 0x7f).into());
-            interfaces.push(Interface {
-                link_type: block.linktype.0,
-                ticks_per_second,
-                epoch: block.if_tsoffset,
-            });
-        }
-        PcapBlockOwned::NG(Block::EnhancedPacket(packet)) => {
-            let ticks = u64::from(packet.ts_high) << 32 | u64::from(packet.ts_low);
-            let bytes = packet.data.get(..packet.caplen as usize)?;
-            return Some(interfaces.get(packet.if_id as usize)?.frame(ticks, bytes, packet.origlen));
-        }
-        PcapBlockOwned::NG(Block::SimplePacket(packet)) => {
-            let bytes = packet.data.get(..packet.origlen as usize).unwrap_or(packet.data);
-            return Some(interfaces.first()?.frame(0, bytes, packet.origlen));
-        }
-        PcapBlockOwned::NG(_) => {}
+/// Why reading stopped before the end.
+enum Stop {
+    Note(Note),
+    Output(io::Error),
+}
+
+fn need<'a>(input: &'a mut Input<'_>, len: usize) -> Result<&'a [u8], Stop> {
+    if len > MAX_RECORD_LEN {
+        return Err(Stop::Note(Note::Damaged));
     }
-    None
+    input.peek(len).ok_or(Stop::Note(Note::CutOff))
+}
+
+/// A file's byte order. A field that is not there reads as 0.
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    Little,
+    Big,
+}
+
+impl Order {
+    fn that_reads(bytes: [u8; 4], magics: &[u32]) -> Option<Self> {
+        [Self::Little, Self::Big].into_iter().find(|order| magics.contains(&order.u32(&bytes, 0)))
+    }
+
+    fn field<const N: usize>(self, bytes: &[u8], at: usize) -> [u8; N] {
+        let mut field = bytes.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N]);
+        if self == Self::Big {
+            field.reverse();
+        }
+        field
+    }
+
+    fn u16(self, bytes: &[u8], at: usize) -> u16 {
+        u16::from_le_bytes(self.field(bytes, at))
+    }
+
+    fn u32(self, bytes: &[u8], at: usize) -> u32 {
+        u32::from_le_bytes(self.field(bytes, at))
+    }
+}
+
+fn read_pcap(input: &mut Input<'_>, order: Order, each: &mut Each<'_>) -> Result<(), Stop> {
+    let header = need(input, 24)?;
+    let magic = order.u32(header, 0);
+    let ticks_per_second = if magic == NANOSECONDS { 1_000_000_000 } else { 1_000_000 };
+    // The upper bits of the field describe a frame check sequence.
+    let interface =
+        Interface { link_type: (order.u32(header, 20) & 0xffff) as i32, ticks_per_second, epoch: 0 };
+    let head_len = if magic == KUZNETZOV { 24 } else { 16 };
+    input.advance(24);
+    while input.peek(1).is_some() {
+        let len = (order.u32(need(input, head_len)?, 8) as usize).saturating_add(head_len);
+        let record = need(input, len)?;
+        let ticks = u64::from(order.u32(record, 0)) * ticks_per_second + u64::from(order.u32(record, 4));
+        each(interface.frame(ticks, &record[head_len..], order.u32(record, 12))).map_err(Stop::Output)?;
+        input.advance(len);
+    }
+    Ok(())
+}
+
+fn read_pcapng(input: &mut Input<'_>, each: &mut Each<'_>) -> Result<(), Stop> {
+    const DAMAGED: Stop = Stop::Note(Note::Damaged);
+    let (mut order, mut interfaces) = (Order::Little, Vec::new());
+    while input.peek(1).is_some() {
+        let head = need(input, 12)?;
+        let kind = order.u32(head, 0);
+        if kind == SECTION_HEADER {
+            order = Order::that_reads(Order::Little.field(head, 8), &[BYTE_ORDER]).ok_or(DAMAGED)?;
+            interfaces.clear();
+        }
+        let len = order.u32(head, 4) as usize;
+        let block = need(input, len)?;
+        if len < 12 || order.u32(block, len - 4) as usize != len {
+            return Err(DAMAGED);
+        }
+        let body = &block[8..len - 4];
+        match kind {
+            INTERFACE if interfaces.len() < MAX_INTERFACES => interfaces.push(describe(order, body)),
+            OBSOLETE_PACKET | SIMPLE_PACKET | ENHANCED_PACKET => {
+                each(packet(order, kind, body, &interfaces).ok_or(DAMAGED)?).map_err(Stop::Output)?;
+            }
+            _ => {}
+        }
+        input.advance(len);
+    }
+    Ok(())
+}
+
+fn describe(order: Order, body: &[u8]) -> Interface {
+    let mut interface =
+        Interface { link_type: order.u16(body, 0).into(), ticks_per_second: 1_000_000, epoch: 0 };
+    let mut at = 8;
+    while at < body.len() {
+        match order.u16(body, at) {
+            TIMESTAMP_RESOLUTION => {
+                let [resolution] = order.field(body, at + 4);
+                let base: u64 = if resolution & 0x80 == 0 { 10 } else { 2 };
+                interface.ticks_per_second = base.saturating_pow((resolution & 0x7f).into());
+            }
+            TIMESTAMP_OFFSET => interface.epoch = i64::from_le_bytes(order.field(body, at + 4)),
+            _ => {}
+        }
+        at += 4 + usize::from(order.u16(body, at + 2)).next_multiple_of(4);
+    }
+    interface
+}
+
+fn packet<'a>(order: Order, kind: u32, body: &'a [u8], interfaces: &[Interface]) -> Option<Frame<'a>> {
+    let first = order.u32(body, 0);
+    if kind == SIMPLE_PACKET {
+        let bytes = body.get(4..)?;
+        return Some(interfaces.first()?.frame(0, bytes.get(..first as usize).unwrap_or(bytes), first));
+    }
+    let interface = if kind == OBSOLETE_PACKET { order.u16(body, 0).into() } else { first };
+    let ticks = u64::from(order.u32(body, 4)) << 32 | u64::from(order.u32(body, 8));
+    let bytes = body.get(20..)?.get(..order.u32(body, 12) as usize)?;
+    Some(interfaces.get(interface as usize)?.frame(ticks, bytes, order.u32(body, 16)))
 }

@@ -29,6 +29,7 @@ mod conversation;
 mod decoder;
 mod file;
 mod hunt;
+mod input;
 mod item;
 mod packet;
 mod reassembly;

@@ -31,7 +31,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     let failed = || format!("cannot read {}", args.file.display());
     let piped = args.file.as_os_str() == "-";
-    let input: Box<dyn Read + Send> =
+    let input: Box<dyn Read> =
         if piped { Box::new(io::stdin()) } else { Box::new(File::open(&args.file).with_context(failed)?) };
     // Standard input may be a live capture, whose lines should not wait in a buffer.
     let mut out = BufWriter::with_capacity(if piped { 0 } else { 1 << 16 }, io::stdout().lock());

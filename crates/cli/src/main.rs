@@ -9,6 +9,7 @@ mod fuzz;
 mod perf;
 mod ping;
 mod run;
+mod share;
 mod target;
 mod wire;
 
@@ -47,6 +48,9 @@ enum Command {
     Fuzz(fuzz::Args),
     /// Explain a capture, and name every RFC violation in it
     Decode(decode::Args),
+    /// Write the man pages and shell completions
+    #[command(hide = true)]
+    WriteShare(share::Args),
 }
 
 fn main() -> ExitCode {
@@ -59,6 +63,7 @@ fn main() -> ExitCode {
         Command::Check(args) => check::run(&args),
         Command::Fuzz(args) => fuzz::run(&args),
         Command::Decode(args) => decode::run(&args),
+        Command::WriteShare(args) => share::run(&args),
     });
     result.unwrap_or_else(|error| {
         // A reader that has seen enough, such as `head`, is no failure.

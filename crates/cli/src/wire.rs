@@ -72,6 +72,9 @@ pub(crate) struct Wire {
     /// Start a TCP segment with each FPDU
     #[arg(long)]
     align_fpdus: bool,
+    /// When accepting a peer that offers no RTR, send without waiting for it, as Linux siw does
+    #[arg(long)]
+    speak_first: bool,
     /// Size FPDUs to this instead of the MSS; Intel and Marvell adapters fail on larger ones
     #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u32).range(128..=65536))]
     fpdu_size: Option<u32>,
@@ -91,6 +94,7 @@ impl Wire {
             .answer_port_mapper(!self.startup.no_port_mapper)
             .rev1_read_rtr(self.rev1_read_rtr)
             .align_fpdus(self.align_fpdus)
+            .speak_first(self.speak_first)
             .fpdu_size(self.fpdu_size.map(|bytes| bytes as usize))
             .timeout(self.timeout)
     }
@@ -104,6 +108,7 @@ impl Wire {
             ("no-port-mapper", no_port_mapper),
             ("rev1-read-rtr", self.rev1_read_rtr),
             ("align-fpdus", self.align_fpdus),
+            ("speak-first", self.speak_first),
         ];
         let values = [
             ("mpa-rev", Some(mpa_rev.to_string())),

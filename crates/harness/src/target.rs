@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -19,6 +20,8 @@ const RETRY_AFTER: Duration = Duration::from_millis(100);
 #[non_exhaustive]
 pub struct Target {
     route: Route,
+    /// A connection was made with no answer from a port mapper, so asking again would only waste time.
+    unmapped: AtomicBool,
     /// How MPA starts, where that is not what is being tested.
     pub config: Config,
     /// How long to wait for each answer. The default is 2 s.
@@ -50,7 +53,15 @@ impl Target {
 
     fn new(route: Route) -> Self {
         let (timeout, recovery) = (Duration::from_secs(2), Duration::from_secs(10));
-        Self { route, config: Config::default(), timeout, recovery, port_mapper: true, capture: None }
+        Self {
+            route,
+            unmapped: AtomicBool::new(false),
+            config: Config::default(),
+            timeout,
+            recovery,
+            port_mapper: true,
+            capture: None,
+        }
     }
 
     /// The far end's role.
@@ -62,7 +73,10 @@ impl Target {
     pub fn open(&self) -> io::Result<Peer> {
         let stream = match &self.route {
             Route::Connect(address) => {
-                TcpStream::connect_timeout(&self.map(*address).unwrap_or(*address), self.timeout)?
+                let mapped = if self.unmapped.load(Relaxed) { None } else { self.map(*address) };
+                let stream = TcpStream::connect_timeout(&mapped.unwrap_or(*address), self.timeout);
+                self.unmapped.store(mapped.is_none() && stream.is_ok(), Relaxed);
+                stream?
             }
             Route::Listen(listener) => {
                 socket2::SockRef::from(listener).set_read_timeout(Some(self.recovery.max(self.timeout)))?;

@@ -43,6 +43,8 @@ mod cq;
 mod device;
 mod error;
 mod event;
+#[cfg(all(test, shuttle))]
+mod interleavings;
 mod memory;
 mod pending;
 mod qp;

@@ -118,6 +118,7 @@ fn options() -> Result<ConnectionOptions> {
         )
         .rev1_read_rtr(switch("IWARP_REV1_READ_RTR")?)
         .align_fpdus(switch("IWARP_ALIGN_FPDUS")?)
+        .speak_first(switch("IWARP_SPEAK_FIRST")?)
         .fpdu_size(setting("IWARP_FPDU_SIZE", |_| true)?)
         .timeout(Duration::from_secs_f64(timeout.unwrap_or(10.0)))
         .query_port_mapper(port_mapper)

@@ -46,6 +46,10 @@ fn without_an_rtr_the_responder_holds_its_work_until_it_has_heard() {
     assert!(server.cq.poll().is_none() && server.qp.counters().sent.bytes == 0);
     let _ = peer.send(Frame::write(Default::default(), []));
     assert_eq!(peer.expect_send().unwrap(), b"held");
+
+    let (server, mut peer) = Endpoint::accepting(&defaults().speak_first(true), &config);
+    server.post(SendRequest::send(0, "unless told otherwise"));
+    assert_eq!(peer.expect_send().unwrap(), b"unless told otherwise");
 }
 
 #[test]

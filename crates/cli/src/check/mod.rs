@@ -21,12 +21,16 @@ const UNTESTED: u8 = 2;
 #[command(
     group = clap::ArgGroup::new("far-end"),
     group = clap::ArgGroup::new("task").args(["server", "listen", "list", "agent"]).required(true).multiple(true),
-    after_help = "Exits with 0 if no case failed, 1 if some did, and 2 if it could not test."
+    after_help = "Some cases crash the kernel of a Linux siw host: test a machine that you can reboot.\n\n\
+                  Exits with 0 if no case failed, 1 if some did, and 2 if it could not test."
 )]
 pub(crate) struct Args {
     /// Run only the cases whose id contains this, such as 5044/4.4 or crc; may be repeated
     #[arg(short, long, value_name = "TEXT")]
     filter: Vec<String>,
+    /// Leave out the cases whose id contains this, such as one that crashes the peer; may be repeated
+    #[arg(short = 'x', long, value_name = "TEXT")]
+    exclude: Vec<String>,
     /// List the cases, and run none
     #[arg(long)]
     list: bool,
@@ -56,13 +60,15 @@ fn check(args: &Args) -> Result<ExitCode> {
     let in_role =
         |case: &Case| args.target.name().is_empty() || case.role.is_none_or(|needed| needed == role);
     let mut chosen: Vec<_> = cases().into_iter().filter(in_role).collect();
-    for filter in &args.filter {
+    for filter in args.filter.iter().chain(&args.exclude) {
         ensure!(
             chosen.iter().any(|case| case.id.contains(filter)),
             "no case's id contains {filter:?}; see iwarp check --list"
         );
     }
-    chosen.retain(|case| args.filter.is_empty() || args.filter.iter().any(|filter| case.id.contains(filter)));
+    let named = |case: &Case, texts: &[String]| texts.iter().any(|text| case.id.contains(text));
+    chosen
+        .retain(|case| (args.filter.is_empty() || named(case, &args.filter)) && !named(case, &args.exclude));
     if args.list {
         return report::list(&chosen, args.json).map(|()| ExitCode::SUCCESS);
     }

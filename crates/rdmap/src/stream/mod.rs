@@ -47,6 +47,8 @@ pub struct Config {
     pub fpdu_size: Option<usize>,
     /// Give each FPDU a write of its own, so that it can start a TCP segment.
     pub align_fpdus: bool,
+    /// As a responder with no RTR to wait for, send before the initiator has, against RFC 5044 7.1.2.
+    pub speak_first: bool,
     /// The first MSN of every queue in both directions. It is 1 unless both ends agree, to test the wrap.
     pub first_msn: u32,
 }
@@ -61,6 +63,7 @@ impl Default for Config {
             close_timeout: Duration::from_secs(10),
             fpdu_size: None,
             align_fpdus: false,
+            speak_first: false,
             first_msn: 1,
         }
     }
@@ -395,7 +398,9 @@ impl<W: crate::Buffer> Stream<W> {
     /// A responder may not speak before the initiator has (RFC 5044 7.1.2).
     #[inline]
     fn may_send(&self) -> bool {
-        self.heard || self.negotiated.role == Role::Initiator
+        self.heard
+            || self.negotiated.role == Role::Initiator
+            || (self.config.speak_first && self.negotiated.rtr.is_none())
     }
 
     #[inline]

@@ -143,6 +143,13 @@ impl ConnectionOptions {
         self
     }
 
+    /// Lets a responder send before the initiator has, if that offered no RTR. RFC 5044 7.1.2 forbids it,
+    /// but Linux siw does it and offers no RTR, so a program that grew up on siw may depend on it.
+    pub fn speak_first(mut self, allow: bool) -> Self {
+        self.stream.speak_first = allow;
+        self
+    }
+
     /// How long each step of setup may take: the TCP handshake, the peer's startup frame, the RTR. The
     /// default is 10 s.
     pub fn timeout(mut self, timeout: Duration) -> Self {

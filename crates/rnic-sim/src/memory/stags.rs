@@ -177,8 +177,14 @@ impl StagTable {
 
     /// Revokes an STag of this domain. Even if it is invalid already, an access may still be under way.
     pub(crate) fn revoke(&self, stag: Stag, pd: u32) {
-        let grant = self.state.read().slots.get(&index(stag)).and_then(|slot| slot.grant.clone());
-        grant.filter(|grant| grant.stag == stag && grant.memory.pd == pd).inspect(|grant| grant.revoke());
+        self.occupant(stag)
+            .filter(|grant| grant.stag == stag && grant.memory.pd == pd)
+            .inspect(|grant| grant.revoke());
+    }
+
+    /// The grant at the STag's index, whatever its key, valid or not.
+    fn occupant(&self, stag: Stag) -> Option<Arc<Grant>> {
+        self.state.read().slots.get(&index(stag))?.grant.clone()
     }
 
     /// A non-zero value that says nothing about any real STag.
@@ -228,17 +234,23 @@ impl Lease {
 
     /// Makes the index stand for `grant`, and revokes what it stood for.
     pub(super) fn set(&self, grant: Option<Arc<Grant>>) {
-        let old = match self.device.0.stags.state.write().slots.get_mut(&index(self.stag)) {
-            Some(slot) => std::mem::replace(&mut slot.grant, grant),
-            None => None,
-        };
-        old.inspect(|old| old.revoke());
+        self.revoke();
+        let mut table = self.device.0.stags.state.write();
+        let old =
+            table.slots.get_mut(&index(self.stag)).map(|slot| std::mem::replace(&mut slot.grant, grant));
+        // The last share of a large region is freed outside the lock.
+        drop((table, old));
+    }
+
+    /// The grant stays in the table meanwhile, so that a second revoker finds it and waits too.
+    fn revoke(&self) {
+        self.device.0.stags.occupant(self.stag).inspect(|grant| grant.revoke());
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let slot = self.device.0.stags.state.write().slots.remove(&index(self.stag));
-        slot.and_then(|slot| slot.grant).inspect(|grant| grant.revoke());
+        self.revoke();
+        let _slot = self.device.0.stags.state.write().slots.remove(&index(self.stag));
     }
 }

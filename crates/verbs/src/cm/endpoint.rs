@@ -107,16 +107,18 @@ impl Id {
         &self,
         info: &rdma_addrinfo,
         pd: Handle<Pd>,
-        attr: Option<&mut ibv_qp_init_attr>,
+        mut attr: Option<&mut ibv_qp_init_attr>,
     ) -> Result<()> {
-        let attr = attr.map(|attr| {
+        if let Some(attr) = &mut attr {
             attr.qp_type = info.ai_qp_type;
-            attr
-        });
+        }
         if info.ai_flags & RAI_PASSIVE != 0 {
             lock(&self.inner.life).template = attr.map(|attr| Template(pd, *attr));
             self.bind(from_c(info.ai_src_addr)?.ok_or(INVALID)?)?;
-            return pd.get().map_or(Ok(()), |_| Ok(field!(self, pd = pd.face())));
+            if pd.get().is_ok() {
+                field!(self, pd = pd.face());
+            }
+            return Ok(());
         }
         self.resolve_address(info.ai_src_addr, info.ai_dst_addr).and_then(|()| self.complete())?;
         self.resolve_route().and_then(|()| self.complete())?;
