@@ -11,10 +11,10 @@ import argparse
 import json
 import os
 import re
-import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 IWARP = str(ROOT / "target/release/iwarp")
-PACKAGES = {"ucx_perftest": "ucx-utils", "fi_pingpong": "libfabric-bin", "ib_write_bw": "perftest", "ip": "iproute2"}
+PACKAGES = "ucx-utils libfabric-bin perftest iproute2 tshark"
 UCX = "env UCX_TLS=tcp UCX_TCP_TX_SEG_SIZE=256k UCX_TCP_RX_SEG_SIZE=256k UCX_NET_DEVICES=lo ucx_perftest"
 FAR_HOST = "198.18.1.2"
 MIB = 1 << 20
@@ -41,8 +41,14 @@ class Row:
     unit: str
     ours: str
     rival: str
-    target: float
+    target: float | None
     measure: Callable[[], Figures]
+
+    def verdict(self, ratio: float) -> str:
+        if self.target is None:
+            return "none | "
+        sign, met = (">=", ratio >= self.target) if self.unit.endswith("/s") else ("<=", ratio <= self.target)
+        return f"{sign} {self.target} | {'yes' if met else '**no**'}"
 
 
 def run(command: str) -> str:
@@ -77,6 +83,43 @@ def far_host() -> Iterator[str]:
         finally:
             run("ip link del near")
             holder.kill()
+
+
+def file_copy(queue_pairs: int) -> Figures:
+    """Copies 1 GiB within memory, so that no disk hides the network."""
+    figures = {}
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        Path(folder, "source").write_bytes(os.urandom(MIB) * 1024)
+        # The first copy only warms up the memory that the others use.
+        for name, flag in (("", "--tcp"), ("iwarp", ""), ("TCP", "--tcp")):
+            program = f"target/release/rdma-copy {flag}"
+            client = f"{program} send {folder}/source 127.0.0.1:7471 --name copy -q {queue_pairs}"
+            figures[name] = float(pair(f"{program} receive {folder}", client, 7471).split()[3])
+            Path(folder, "copy").unlink()
+    return figures
+
+
+def key_value(size: int) -> Figures:
+    def median(by: str) -> float:
+        program = "target/release/rdma-kv"
+        return float(pair(f"{program} serve", f"{program} bench --by {by} -s {size} -n 30000", 7472).split()[0])
+
+    return {"fetch": median("fetch"), "Send and Receive": median("send")}
+
+
+def decode() -> Figures:
+    """Both print a line for each FPDU of a capture of Writes, with one FPDU in each 1,500-byte packet."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        file = Path(folder, "writes.pcap")
+        run(f"{IWARP} perf write-bw --local -n 14500 --fpdu-size 1448 --align-fpdus --pcap {file}")
+
+        def megabytes_per_second(command: str) -> float:
+            start = time.monotonic()
+            subprocess.run([*command.split(), file], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            return file.stat().st_size / 1e6 / (time.monotonic() - start)
+
+        assert file.stat().st_size >= 1e9 and "Write" in run(f"tshark -r {file} -c 100")
+        return {"iwarp": megabytes_per_second(f"{IWARP} decode"), "tshark": megabytes_per_second("tshark -nr")}
 
 
 def rows(seconds: float) -> tuple[list[Row], Callable[[], None]]:
@@ -163,6 +206,11 @@ def rows(seconds: float) -> tuple[list[Row], Callable[[], None]]:
             lambda: bandwidth("write-bw") | perftest(f"ib_write_bw --report_gbits -N -n {int(80000 * seconds)}", 3)),
         Row("verbs", "ib_send_lat, 64 B", "us", "perftest", "iwarp", 1.1,
             lambda: latency() | perftest("ib_send_lat -s 64 -n 100000", 4)),
+        Row("copy", "rdma-copy, 1 GiB", "Gb/s", "iwarp", "TCP", 0.85, lambda: file_copy(1)),
+        Row("copy", "rdma-copy, 4 queue pairs", "Gb/s", "iwarp", "TCP", 0.85, lambda: file_copy(4)),
+        Row("kv", "rdma-kv, get of 64 B by fetching", "us", "fetch", "Send and Receive", None, lambda: key_value(64)),
+        Row("kv", "the same, 64 KiB", "us", "fetch", "Send and Receive", None, lambda: key_value(65536)),
+        Row("decode", "iwarp decode, 1 GB", "MB/s", "iwarp", "tshark", 10, decode),
     ]  # fmt: skip
     return table, perf.cache_clear
 
@@ -180,9 +228,7 @@ def main() -> None:
         parser.error(f"no row is named {unknown.pop()}; choose from {sorted({row.name for row in table})}")
     table = [row for row in table if row.name in args.names or not args.names]
     if not args.inside:
-        if missing := [package for program, package in PACKAGES.items() if not shutil.which(program)]:
-            run("apt-get update -qq")
-            run(f"apt-get install -qq -y --no-install-recommends {' '.join(missing)}")
+        run(f"scripts/install-packages {PACKAGES}")
         subprocess.run(["cargo", "build", "-q", "--release", "--workspace"], check=True)
         if any(row.name == "register" for row in table):
             subprocess.run(["cargo", "bench", "-q", "-p", "iwarp-tests", "--no-run"], check=True)
@@ -201,13 +247,10 @@ def main() -> None:
     for row, figures in zip(table, samples, strict=True):
         ours, rival = (statistics.median(sample[key] for sample in figures) for key in (row.ours, row.rival))
         ratios = sorted(sample[row.ours] / sample[row.rival] for sample in figures)
-        ratio, more = statistics.median(ratios), row.unit in ("Gb/s", "M/s")
-        met = "yes" if (ratio >= row.target if more else ratio <= row.target) else "**no**"
+        ratio = statistics.median(ratios)
         against = row.rival if row.rival in ("16 KiB", "1%") else f"{row.rival} {rival:.3g}"
-        print(
-            f"| {row.work} | {ours:.4g} {row.unit} | {against} | {ratio:.2f} | {ratios[0]:.2f}-{ratios[-1]:.2f}"
-            f" | {'>=' if more else '<='} {row.target} | {met} |"
-        )
+        spread = f"{ratios[0]:.2f}-{ratios[-1]:.2f}"
+        print(f"| {row.work} | {ours:.4g} {row.unit} | {against} | {ratio:.2f} | {spread} | {row.verdict(ratio)} |")
 
 
 if __name__ == "__main__":
