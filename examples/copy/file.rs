@@ -40,10 +40,15 @@ impl Source {
         Ok(())
     }
 
-    /// The checksum of what has been read.
-    pub(crate) fn digest(&self) -> Hash {
+    /// The checksum, once all has been read.
+    pub(crate) fn finish(&mut self) -> Result<Hash> {
         self.progress.finish_and_clear();
-        self.hasher.finalize()
+        ensure!(
+            self.file.read(&mut [0])? == 0,
+            "the file has grown past the {} bytes that it had",
+            self.size
+        );
+        Ok(self.hasher.finalize())
     }
 }
 
@@ -57,9 +62,9 @@ pub(crate) struct Sink {
 impl Sink {
     pub(crate) fn create(folder: &Path, offer: &Offer) -> Result<Self> {
         let name = offer.name.as_os_str();
-        ensure!(Path::new(name).file_name() == Some(name), "{name:?} is not a plain file name");
+        ensure!(Path::new(name).file_name() == Some(name), "that is not a plain file name");
         let path = folder.join(name);
-        ensure!(path.symlink_metadata().is_err(), "{name:?} exists");
+        ensure!(path.symlink_metadata().is_err(), "a file of that name exists");
         let file = tempfile::Builder::new()
             .prefix(".partial-")
             .permissions(Permissions::from_mode(0o666))

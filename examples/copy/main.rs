@@ -8,6 +8,7 @@ mod send;
 mod tcp;
 
 use std::ffi::OsString;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
@@ -65,7 +66,8 @@ fn run(cli: Cli) -> Result<()> {
     match cli.command {
         Command::Receive { folder, listen } => {
             ensure!(folder.is_dir(), "{} is not a folder", folder.display());
-            if cli.tcp { tcp::serve(&folder, &listen) } else { receive::serve(&folder, &listen) }
+            let serve = if cli.tcp { tcp::serve } else { receive::serve };
+            serve(&folder, &listen).with_context(|| format!("cannot listen on {listen}"))
         }
         Command::Send { file, to, name, queue_pairs } => {
             let mut source =
@@ -75,10 +77,9 @@ fn run(cli: Cli) -> Result<()> {
                 Offer { id: fastrand::u64(..), size: source.size(), lane: 0, lanes: queue_pairs, name };
             let start = Instant::now();
             let send = if cli.tcp { tcp::send } else { send::send };
-            send(&mut source, &offer, &to).with_context(|| format!("cannot copy to {to}"))?;
+            let digest = send(&mut source, &offer, &to).with_context(|| format!("cannot copy to {to}"))?;
             let rate = offer.size as f64 * 8e-9 / start.elapsed().as_secs_f64();
-            println!("{} bytes at {rate:.2} Gb/s, BLAKE3 {}", offer.size, source.digest());
-            Ok(())
+            Ok(writeln!(io::stdout(), "{} bytes at {rate:.2} Gb/s, BLAKE3 {digest}", offer.size)?)
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The receiver: a thread for each copy, which stores the chunks in order and gives credits back.
 
 use std::collections::HashMap;
+use std::io::Write;
 use std::path::Path;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::{self, JoinHandle};
@@ -22,7 +23,7 @@ const PROMPTLY: Duration = Duration::from_secs(10);
 pub(crate) fn serve(folder: &Path, address: &str) -> Result<()> {
     let device = Device::new()?;
     let listener = device.listen(address, &ConnectionOptions::new())?;
-    println!("listening on {}", listener.local_addr());
+    writeln!(std::io::stdout(), "listening on {}", listener.local_addr())?;
     let mut copies: HashMap<u64, (SyncSender<ConnectRequest>, JoinHandle<()>)> = HashMap::new();
     loop {
         let request = listener.next().wait()?;

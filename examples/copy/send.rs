@@ -23,7 +23,7 @@ struct Sender {
     stored: bool,
 }
 
-pub(crate) fn send(source: &mut Source, offer: &Offer, to: &str) -> Result<()> {
+pub(crate) fn send(source: &mut Source, offer: &Offer, to: &str) -> Result<blake3::Hash> {
     let device = Device::new()?;
     let (pd, cq) = (device.create_pd(), device.create_cq(MAX_LANES * SLOTS * 4)?);
     let lanes = (0..offer.lanes).map(|lane| Lane::connect(&pd, &cq, &Offer { lane, ..offer.clone() }, to));
@@ -46,13 +46,14 @@ pub(crate) fn send(source: &mut Source, offer: &Offer, to: &str) -> Result<()> {
         lane.qp.post_send_list([SendRequest::write(0, chunk, lane.slots[slot]), notice])?;
     }
 
-    sender.lanes[0].qp.post_send(SendRequest::send(0, Buffer::inline(source.digest().as_bytes())))?;
+    let digest = source.finish()?;
+    sender.lanes[0].qp.post_send(SendRequest::send(0, Buffer::inline(digest.as_bytes())))?;
     while !sender.stored {
         sender.complete(protocol::next(&sender.cq)?)?;
     }
     // Only now may the receiver close, so that no lane's end overtakes the verdict.
     sender.lanes.iter().for_each(|lane| lane.qp.disconnect());
-    Ok(())
+    Ok(digest)
 }
 
 impl Lane {

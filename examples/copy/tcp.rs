@@ -9,7 +9,7 @@ use anyhow::Result;
 use crate::file::{Sink, Source};
 use crate::protocol::{self, CHUNK, MAX_VERDICT, Offer, PATIENCE, STORED};
 
-pub(crate) fn send(source: &mut Source, offer: &Offer, to: &str) -> Result<()> {
+pub(crate) fn send(source: &mut Source, offer: &Offer, to: &str) -> Result<blake3::Hash> {
     let mut stream = prepare(TcpStream::connect(to)?)?;
     let header = offer.to_bytes();
     stream.write_all(&[&u16::try_from(header.len())?.to_be_bytes(), &header[..]].concat())?;
@@ -18,15 +18,16 @@ pub(crate) fn send(source: &mut Source, offer: &Offer, to: &str) -> Result<()> {
         source.read(&mut chunk[..len])?;
         stream.write_all(&chunk[..len])?;
     }
-    stream.write_all(source.digest().as_bytes())?;
+    let digest = source.finish()?;
+    stream.write_all(digest.as_bytes())?;
     let mut verdict = Vec::new();
     stream.take(MAX_VERDICT as u64).read_to_end(&mut verdict)?;
-    if verdict == STORED { Ok(()) } else { Err(protocol::refusal(&verdict)) }
+    if verdict == STORED { Ok(digest) } else { Err(protocol::refusal(&verdict)) }
 }
 
 pub(crate) fn serve(folder: &Path, address: &str) -> Result<()> {
     let listener = TcpListener::bind(address)?;
-    println!("listening on {}", listener.local_addr()?);
+    writeln!(std::io::stdout(), "listening on {}", listener.local_addr()?)?;
     loop {
         let mut stream = prepare(listener.accept()?.0)?;
         let outcome = store(folder, &mut stream);

@@ -72,8 +72,13 @@ fn run(cli: Cli) -> Result<()> {
     let connect =
         || Client::connect(&cli.address, cli.by).with_context(|| format!("cannot reach {}", cli.address));
     match cli.command {
-        Command::Serve => server::serve(&cli.address),
-        Command::Get { key } => Ok(io::stdout().write_all(&connect()?.call(Request::Get(key.as_bytes()))?)?),
+        Command::Serve => {
+            server::serve(&cli.address).with_context(|| format!("cannot serve on {}", cli.address))
+        }
+        Command::Get { key } => {
+            io::stdout().write_all(&connect()?.call(Request::Get(key.as_bytes()))?)?;
+            Ok(io::stdout().flush()?)
+        }
         Command::Put { key, value } => {
             let mut bytes = Vec::new();
             match value {
@@ -99,6 +104,9 @@ fn bench(client: &mut Client, size: usize, count: usize) -> Result<()> {
     times.sort_by(f64::total_cmp);
     let (p50, p99, reads) =
         (times[count / 2], times[count * 99 / 100], client.reads as f64 / (count + 1) as f64);
-    println!("{p50:.2} us median, {p99:.2} us p99, {reads:.2} Reads a request, {} torn", client.torn);
-    Ok(())
+    Ok(writeln!(
+        io::stdout(),
+        "{p50:.2} us median, {p99:.2} us p99, {reads:.2} Reads a request, {} torn",
+        client.torn
+    )?)
 }

@@ -1,6 +1,7 @@
 //! One thread that watches every client's memory and one completion queue.
 
 use std::collections::HashMap;
+use std::io::Write;
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -36,11 +37,11 @@ pub(crate) fn serve(address: &str) -> Result<()> {
     let device = Device::new()?;
     let cq = device.create_cq(2 * MAX_CLIENTS)?;
     let listener = device.listen(address, &ConnectionOptions::new())?;
-    println!("listening on {}", listener.local_addr());
+    writeln!(std::io::stdout(), "listening on {}", listener.local_addr())?;
     let (door, requests) = mpsc::sync_channel(0);
     thread::spawn(move || while listener.next().wait().is_ok_and(|request| door.send(request).is_ok()) {});
 
-    let (mut store, mut clients) = (Store::default(), HashMap::<u32, Client>::new());
+    let (mut store, mut clients) = (Store::default(), HashMap::<u64, Client>::new());
     let mut last_request = Instant::now();
     loop {
         // Polling also places the clients' Writes and answers their Reads, on this thread.

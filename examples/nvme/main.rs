@@ -6,6 +6,7 @@ mod controller;
 mod disk;
 mod queue;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -45,8 +46,9 @@ fn serve(cli: Cli) -> Result<std::convert::Infallible> {
     let disk = Disk::open(&cli.file).with_context(|| format!("cannot use {}", cli.file.display()))?;
     let subsystem = Arc::new(Subsystem::new(cli.nqn, disk));
     let device = Device::new()?;
-    let listener = device.listen(cli.listen, &ConnectionOptions::new())?;
-    println!("listening on {}", listener.local_addr());
+    let listener = device.listen(&cli.listen, &ConnectionOptions::new());
+    let listener = listener.with_context(|| format!("cannot listen on {}; give ADDRESS:PORT", cli.listen))?;
+    writeln!(std::io::stdout(), "listening on {}", listener.local_addr())?;
     loop {
         let request = listener.next().wait()?;
         if Arc::strong_count(&subsystem) > MAX_QUEUES {

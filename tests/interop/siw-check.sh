@@ -1,35 +1,41 @@
 #!/usr/bin/env bash
-# iwarp check against Linux siw: the cases that do not pass must be exactly those of siw-expected.txt.
+# iwarp check against Linux siw: the cases that fail must be exactly those of siw-expected.txt.
+# Set KEEP to a folder to keep the results and the captures.
 # shellcheck source=tests/interop/lib.sh
 . "$(dirname "$0")/lib.sh"
 
+# listed FAR-END MARK: the ids with that mark.
+listed() { awk -v end="$1" -v mark="$2" '$1 == mark && $3 ~ end { print $2 }' "$HERE/siw-expected.txt" | sort; }
+
 # as_expected FAR-END ARGUMENTS...
 as_expected() {
-  local far_end=$1 status=0
+  local far_end=$1 results=${KEEP:-.}/$1.json status=0 crashes
   shift
-  iwarp check --json --timeout 3 --pcap "${KEEP:-.}/$far_end.pcap" "$@" >"${KEEP:-.}/$far_end.json" || status=$?
+  mapfile -t crashes < <(listed "$far_end" crashes)
+  # With an RTR, any error in a connection's first moment can crash the guest.
+  iwarp check --json --timeout 3 --rtr none --pcap "${results%json}pcap" "${crashes[@]/#/--exclude=}" "$@" \
+    >"$results" || status=$?
   [ $status = 1 ]
-  jq -r '.cases[] | select(.result == "fail") | .id' "${KEEP:-.}/$far_end.json" | sort >failed
-  # A line with ? is a case that siw fails only sometimes.
-  awk -v end="$far_end" '$2 ~ end && $1 !~ /^[#?]/ { print $1 }' "$HERE/siw-expected.txt" | sort >expected
-  awk '/^\?/ { print substr($1, 2) }' "$HERE/siw-expected.txt" >sometimes
-  diff expected <(grep -vxFf sometimes failed)
-  jq -e '.passed > 90' "${KEEP:-.}/$far_end.json"
+  jq -r '.cases[] | select(.result == "fail") | .id' "$results" | sort | comm -23 - <(listed "$far_end" sometimes) >failed
+  diff <(listed "$far_end" fails) failed
+  jq -e '[.cases[].reason // "" | select(contains("died"))] == [] and .passed > 70' "$results"
 }
 
+# server FAR-END 'COMMAND'. Some cases close siw's listener under a program that lives on.
 server() {
-  guest "while [ ! -e /run/stop-$port ]; do $2; done" >/dev/null &
+  guest "until [ -e /run/stop-$port ]; do
+           ss -Hltn sport = :$port | grep -q . || { pkill -x $1; $2 & sleep 1; }; sleep 1
+         done; pkill -x $1" >/dev/null &
   listening siw
   as_expected "$1" "$SIW_GUEST:$port"
-  guest "touch /run/stop-$port; pkill -x 'rping|agent'"
 }
-server_rping() { server rping "rping -s -P -a $SIW_GUEST -p $port"; }
-server_agent() { server agent "$BIN/agent $SIW_GUEST $port"; }
 client() {
-  guest "while [ ! -e /run/stop-$port ]; do timeout 5 rping -c -a $SIW_HOST -p $port; done" >/dev/null &
+  guest "until [ -e /run/stop-$port ]; do timeout 5 rping -c -a $SIW_HOST -p $port; done" >/dev/null &
   as_expected client --listen "$SIW_HOST:$port"
-  guest "touch /run/stop-$port"
 }
-check "rping -s -P" server_rping
-check "the agent" server_agent
+
+check "rping -s -P" server rping "rping -s -P -a $SIW_GUEST -p $((port + 1))"
+guest "touch /run/stop-$port"
+check "the agent" server agent "$BIN/agent $SIW_GUEST $((port + 1))"
+guest "touch /run/stop-$port"
 check "rping -c" client

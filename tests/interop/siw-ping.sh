@@ -77,16 +77,12 @@ we_ask() {
 }
 check "iwpmd answers our queries" we_ask
 
-# it_asks FLAGS...: prints the datagrams of the port mapper, as sender and type.
-it_asks() {
+we_answer() {
   tshark -l -i tap0 -f 'udp port 3935' -T fields -e ip.src -e udp.payload >datagrams 2>log &
   timeout 30 sh -c 'until grep -q "Capture started" log; do sleep 0.05; done'
-  iwarp ping -s -a "$SIW_HOST" -p $port "$@" &
+  iwarp ping -s -a "$SIW_HOST" -p $port &
   listening ours
   on siw "rping -c -a $SIW_HOST -p $port -C 1 -V"
-}
-we_answer() {
-  it_asks
   # Its Ack, 0x24, shows that it took our Accept, 0x14.
   timeout 30 sh -c "until grep -q '^$SIW_GUEST.24' datagrams; do sleep 0.1; done"
   grep "^$SIW_HOST.14" datagrams

@@ -31,7 +31,7 @@ live() {
   iwarp ping -s -a "$2" -p $port --markers &
   listening ours
   iwarp ping -c -a "$2" -p $port -C 5 -S 65000 --markers
-  timeout 30 sh -c 'until [ "$(iwarp decode live.pcapng | grep -c FIN)" = 2 ]; do sleep 0.1; done'
+  timeout 30 sh -c 'until iwarp decode live.pcapng | grep -c FIN | grep -qx 2; do sleep 0.1; done'
   kill $capture
   iwarp decode --json live.pcapng | jq -es 'last.violation_count == 0 and (map(select(.message_length == 65000)) | length) == 10'
 }

@@ -220,7 +220,12 @@ impl Conversation {
             // Either side may talk before MPA starts, but not in answer to a Request.
             Err(StartupError::NotMpa(_)) if peer_role != Some(Role::Initiator) => return Some(bytes.len()),
             Err(error) => {
-                found.must("startup", "RFC 5044 7.1.1", error.to_string().replace("the peer", "the sender"));
+                let text = error.to_string().replace("the peer", "the sender");
+                found.must(
+                    "startup",
+                    "RFC 5044 7.1.1",
+                    text.rsplit_once(" (RFC").map_or(&*text, |(text, _)| text),
+                );
                 (self.is_iwarp, self.streams[side as usize].mode) = (true, Mode::Over);
                 out(side, Item::BadStartup, &found.0);
                 return Some(bytes.len());

@@ -2,12 +2,17 @@
 
 use std::io::{self, ErrorKind, Write};
 
+use iwarp_harness::check::Untestable;
 use rnic_sim::{Cause, Error, Stage};
 
 pub(crate) fn report(error: &anyhow::Error) {
     let cure = error.chain().find_map(|cause| match cause.downcast_ref::<Error>() {
         Some(error) => cure(error),
-        None => io_cure(cause.downcast_ref()?),
+        None => match cause.downcast_ref() {
+ Some(Untestable::Connect(error)) if error.kind() == ErrorKind::ConnectionRefused => Some("start a server that takes many connections, such as rping -s -P, and check its address and port"),
+ Some(Untestable::Connect(error)) => io_cure(error),
+ _ => io_cure(cause.downcast_ref()?),
+},
     });
     let _ =
         writeln!(io::stderr(), "iwarp: {error:#}{}", cure.map_or(String::new(), |cure| format!("; {cure}")));

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use iwarp_capture::{Fpdu, Item, Record, Side, Summary};
+use iwarp_capture::{Fpdu, Item, Note, Record, Side, Summary};
 use iwarp_ddp::Target;
 use iwarp_mpa::{Role, StartupFrame};
 use iwarp_rdmap::{Opcode, ReadRequest, Terminate};
@@ -23,7 +23,7 @@ pub(crate) struct Args {
     /// Print one JSON object per line
     #[arg(long)]
     json: bool,
-    /// Print only what breaks a rule, and the summary
+    /// Print only what breaks a rule or could not be checked, and the summary
     #[arg(long)]
     violations: bool,
 }
@@ -40,8 +40,10 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
         for violation in record.violations {
             kinds.entry(violation.id).or_insert((0u64, record.frame, violation.clone())).0 += 1;
         }
+        // What was not decoded was not checked, so such notes are always shown.
+        let caveat = matches!(record.item, Item::Note(note) if !matches!(note, Note::Fin | Note::Reset));
         match args.json {
-            _ if args.violations && record.violations.is_empty() => Ok(()),
+            _ if args.violations && record.violations.is_empty() && !caveat => Ok(()),
             true => write_json(&mut out, &Line::new(record)),
             false => write_text(&mut out, record),
         }

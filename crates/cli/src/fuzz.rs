@@ -67,12 +67,13 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
 fn fuzz(fuzzer: &Fuzzer, args: &Args) -> Result<bool> {
     let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
     let limit = args.cases.unwrap_or(if args.time.is_some() { u64::MAX } else { 10_000 });
+    let interrupted = target::catch_interrupt()?;
     say!("seed {seed}")?;
     let progress = ProgressBar::no_length()
         .with_style(ProgressStyle::with_template("{spinner} {pos} cases in {elapsed}, {per_sec} {msg}")?);
     let (start, mut seen, mut cases) = (Instant::now(), HashSet::new(), 0);
     let mut reported = start;
-    while cases < limit && args.time.is_none_or(|time| start.elapsed() < time) {
+    while cases < limit && !interrupted() && args.time.is_none_or(|time| start.elapsed() < time) {
         let began = Instant::now();
         let script = fuzzer.script(seed, cases);
         cases += 1;
@@ -81,9 +82,14 @@ fn fuzz(fuzzer: &Fuzzer, args: &Args) -> Result<bool> {
             if seen.insert(finding.signature()) {
                 let (script, run) = fuzzer.shrink(script, run);
                 let finding = run.finding.as_ref().unwrap_or(&finding);
-                let path = save(&script, &run, finding, &args.out)
-                    .with_context(|| format!("cannot save in {}", args.out.display()))?;
-                progress.suspend(|| say!("case {cases}: {finding}\n  saved as {}", path.display()))?;
+                progress.suspend(|| {
+                    say!("case {cases}: {finding}")?;
+                    match save(&script, &run, finding, &args.out) {
+                        Ok(path) => say!("  saved as {}", path.display()),
+                        Err(error) => say!("{script}")
+                            .and(Err(error.context(format!("cannot save that in {}", args.out.display())))),
+                    }
+                })?;
                 progress.set_message(format!("{} findings", seen.len()));
             }
             if finding.fault == Fault::Died && !fuzzer.recover() {

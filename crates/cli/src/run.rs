@@ -42,7 +42,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
             .env(format!("IWARP_{}", flag.to_uppercase().replace('-', "_")), value.as_deref().unwrap_or("1"));
     }
     if let Some(file) = &args.wire.startup.pcap {
-        args.wire.startup.capture()?;
+        args.wire.startup.capture().context(Exit(125, "cannot record".into()))?;
         command.env("IWARP_PCAP", path::absolute(file)?);
     }
     // With no process in between, signals and the exit status need no passing on.

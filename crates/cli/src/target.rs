@@ -1,10 +1,13 @@
 //! The far end of `iwarp check` and `iwarp fuzz`.
 
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use iwarp_harness::Target;
+use signal_hook::consts::SIGINT;
 
 use crate::wire::{self, Capture, Startup};
 
@@ -25,6 +28,14 @@ pub(crate) struct Args {
     recovery: Duration,
     #[command(flatten)]
     pub(crate) startup: Startup,
+}
+
+/// From now on Ctrl-C makes the result true, so that a run can stop and report. A second one kills.
+pub(crate) fn catch_interrupt() -> Result<impl Fn() -> bool> {
+    let interrupted = Arc::new(AtomicBool::new(false));
+    signal_hook::flag::register_conditional_default(SIGINT, interrupted.clone())?;
+    signal_hook::flag::register(SIGINT, interrupted.clone())?;
+    Ok(move || interrupted.load(Relaxed))
 }
 
 impl Args {

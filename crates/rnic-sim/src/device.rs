@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fmt, thread};
 
 use tokio::runtime::{Builder, Handle};
@@ -132,7 +132,10 @@ impl Device {
         stream: TcpStream,
         options: &ConnectionOptions,
     ) -> Pending<Result<ConnectRequest, Error>> {
-        Pending::spawn(&self.0.runtime, cm::read_request(self.clone(), stream, Arc::new(options.clone())))
+        let (device, options) = (self.clone(), Arc::new(options.clone()));
+        Pending::spawn(&self.0.runtime, async {
+            cm::read_request(device, cm::with_room(stream, options.timeout).await?, options).await
+        })
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
@@ -214,7 +217,7 @@ impl fmt::Debug for DeviceBuilder {
 }
 
 /// A number for a new object, unique in the process.
-pub(crate) fn next_id() -> u32 {
-    static NEXT: AtomicU32 = AtomicU32::new(1);
+pub(crate) fn next_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }

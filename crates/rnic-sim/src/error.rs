@@ -60,6 +60,9 @@ pub enum Error {
     /// The queue has no free slot. A request holds its slot until its completion has been taken.
     #[error("the queue is full")]
     QueueFull,
+    /// The device has no more of something.
+    #[error("{0}")]
+    Exhausted(&'static str),
     /// The queue pair has not been connected yet.
     #[error("the queue pair is not connected")]
     NotConnected,
@@ -123,7 +126,9 @@ impl Error {
         use io::ErrorKind::*;
         match self {
             Self::Closed => Blame::Nobody,
-            Self::InvalidArgument(_) | Self::QueueFull | Self::NotConnected => Blame::Caller,
+            Self::InvalidArgument(_) | Self::QueueFull | Self::Exhausted(_) | Self::NotConnected => {
+                Blame::Caller
+            }
             Self::Aborted | Self::LocalProtection | Self::CqOverrun => Blame::Caller,
             Self::TimedOut(Stage::Connect | Stage::Transfer) => Blame::Network,
             Self::Violation(_) | Self::Terminated(_) if matches!(self.cause(), Some(Cause::CRC)) => {

@@ -3,8 +3,11 @@
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
-use tokio::sync::{Mutex, broadcast};
+use tokio::sync::broadcast::error::TryRecvError;
+use tokio::sync::{broadcast, watch};
 
+use crate::pending::take_when;
+use crate::sync::Mutex;
 use crate::{Error, Pending};
 
 /// How many events wait for a slow subscriber.
@@ -18,13 +21,13 @@ pub enum Event {
     #[non_exhaustive]
     QpClosed {
         /// The queue pair.
-        qp: u32,
+        qp: u64,
     },
     /// A queue pair entered the error state, and all its work has completed.
     #[non_exhaustive]
     QpFailed {
         /// The queue pair.
-        qp: u32,
+        qp: u64,
         /// Why.
         error: Error,
     },
@@ -32,13 +35,13 @@ pub enum Event {
     #[non_exhaustive]
     SrqLowWater {
         /// The shared receive queue.
-        srq: u32,
+        srq: u64,
     },
     /// A completion queue went over its capacity.
     #[non_exhaustive]
     CqOverrun {
         /// The completion queue.
-        cq: u32,
+        cq: u64,
     },
     /// Someone connected to a listener and did not send a usable MPA Request.
     #[non_exhaustive]
@@ -58,36 +61,38 @@ pub enum Event {
 
 /// A subscription to a device's events, from [`Device::events`](crate::Device::events).
 #[derive(Debug)]
-pub struct Events(Arc<Mutex<broadcast::Receiver<Event>>>);
+pub struct Events {
+    receiver: Arc<Mutex<broadcast::Receiver<Event>>>,
+    bell: watch::Receiver<()>,
+}
 
 impl Events {
     /// The next event, or `None` once the device and all made from it are gone. Dropping the result
     /// loses nothing.
     pub fn next(&self) -> Pending<Option<Event>> {
-        let receiver = self.0.clone();
-        Pending::new(async move {
-            match receiver.lock().await.recv().await {
-                Ok(event) => Some(event),
-                Err(broadcast::error::RecvError::Lagged(count)) => Some(Event::Missed { count }),
-                Err(broadcast::error::RecvError::Closed) => None,
-            }
-        })
+        let receiver = self.receiver.clone();
+        Pending::new(take_when(self.bell.clone(), move || match receiver.lock().try_recv() {
+            Err(TryRecvError::Lagged(count)) => Some(Event::Missed { count }),
+            result => result.ok(),
+        }))
     }
 }
 
 /// Costs nothing until someone subscribes.
 #[derive(Debug, Default)]
-pub(crate) struct EventSource(OnceLock<broadcast::Sender<Event>>);
+pub(crate) struct EventSource(OnceLock<(broadcast::Sender<Event>, watch::Sender<()>)>);
 
 impl EventSource {
     pub(crate) fn subscribe(&self) -> Events {
-        Events(Arc::new(Mutex::new(self.0.get_or_init(|| broadcast::Sender::new(BACKLOG)).subscribe())))
+        let (sender, ring) = self.0.get_or_init(|| (broadcast::Sender::new(BACKLOG), watch::Sender::new(())));
+        Events { receiver: Arc::new(Mutex::new(sender.subscribe())), bell: ring.subscribe() }
     }
 
     pub(crate) fn raise(&self, event: Event) {
-        if let Some(sender) = self.0.get() {
+        if let Some((sender, ring)) = self.0.get() {
             // It fails only when nobody listens.
             let _ = sender.send(event);
+            ring.send_replace(());
         }
     }
 }

@@ -34,7 +34,7 @@ fn every_waiter_is_woken_and_every_completion_taken_once() {
             [cq.clone(), cq.clone()].map(|cq| thread::spawn(move || future::block_on(cq.next()).id));
         for id in 0..2 {
             let work: Work = RecvRequest::new(id, Buffer::empty()).0;
-            cq.push(Completion::new(0, work, 0), None);
+            cq.push(Completion::new(0, work, 0), &Default::default());
         }
         assert!(matches!(waiters.map(join), [0, 1] | [1, 0]));
     });

@@ -52,6 +52,7 @@ mod reactor;
 mod socket;
 mod srq;
 mod sync;
+mod sys;
 mod work;
 
 pub use iwarp_ddp::Stag;

@@ -8,6 +8,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
+use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use crate::Error;
@@ -98,5 +99,19 @@ impl<T> Task<T> {
 impl<T> Drop for Task<T> {
     fn drop(&mut self) {
         self.0.abort();
+    }
+}
+
+/// Tries `take` now and at each ring of `bell`, until it gives something or the bell is gone. No lock is
+/// held meanwhile, so a waiter that nobody polls holds up no other.
+pub(crate) async fn take_when<T>(mut bell: watch::Receiver<()>, take: impl Fn() -> Option<T>) -> Option<T> {
+    loop {
+        bell.mark_unchanged();
+        if let Some(taken) = take() {
+            return Some(taken);
+        }
+        if bell.changed().await.is_err() {
+            return take();
+        }
     }
 }

@@ -1,9 +1,11 @@
 //! Shared receive queues.
 
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::{fmt, mem};
 
+use crate::cq::Slots;
 use crate::device::{LIMITS, next_id};
 use crate::qp::Engine;
 use crate::sync::Mutex;
@@ -18,9 +20,10 @@ use crate::{Error, Event, ProtectionDomain, RecvRequest, Refused};
 pub struct SharedReceiveQueue(Arc<Shared>);
 
 struct Shared {
-    id: u32,
+    id: u64,
     pd: ProtectionDomain,
     depth: usize,
+    slots: Slots,
     state: Mutex<State>,
 }
 
@@ -37,11 +40,17 @@ impl SharedReceiveQueue {
         if !(1..=LIMITS.queue_depth).contains(&depth) {
             return Err(Error::InvalidArgument("a shared receive queue holds 1 to 1,048,576 receives"));
         }
-        Ok(Self(Arc::new(Shared { id: next_id(), pd: pd.clone(), depth, state: Mutex::default() })))
+        Ok(Self(Arc::new(Shared {
+            id: next_id(),
+            pd: pd.clone(),
+            depth,
+            slots: Slots::default(),
+            state: Mutex::default(),
+        })))
     }
 
     /// The number by which events name it.
-    pub fn id(&self) -> u32 {
+    pub fn id(&self) -> u64 {
         self.0.id
     }
 
@@ -55,14 +64,15 @@ impl SharedReceiveQueue {
         self.len() == 0
     }
 
-    /// Adds a receive.
+    /// Adds a receive. It holds its slot until its completion has been taken.
     #[expect(clippy::result_large_err, reason = "a refusal returns the request, and must not allocate")]
     pub fn post_recv(&self, request: RecvRequest) -> Result<(), Refused<RecvRequest>> {
         let mut state = self.0.state.lock();
-        let room = if state.receives.len() < self.0.depth { Ok(()) } else { Err(Error::QueueFull) };
+        let room = if self.0.slots.load(Relaxed) < self.0.depth { Ok(()) } else { Err(Error::QueueFull) };
         if let Err(error) = request.0.buffer.check(self.0.pd.0.id, true).and(room) {
             return Err(Refused { error, request });
         }
+        self.0.slots.fetch_add(1, Relaxed);
         state.receives.push_back(request.0);
         let waiting = mem::take(&mut state.waiting);
         drop(state);
@@ -82,7 +92,13 @@ impl SharedReceiveQueue {
 
     /// Takes back the receives that wait.
     pub fn drain(&self) -> Vec<RecvRequest> {
-        self.0.state.lock().receives.drain(..).map(RecvRequest).collect()
+        let receives = mem::take(&mut self.0.state.lock().receives);
+        self.0.slots.fetch_sub(receives.len(), Relaxed);
+        receives.into_iter().map(RecvRequest).collect()
+    }
+
+    pub(crate) fn slots(&self) -> &Slots {
+        &self.0.slots
     }
 
     pub(crate) fn device(&self) -> &crate::Device {

@@ -4,7 +4,8 @@
 //! atomic lock; then at most one of a region's bytes, the STag table, a completion queue, a shared
 //! receive queue or a list of the reactor.
 //!
-//! Poisoning is ignored: the only foreign code that runs under a lock sees nothing but plain bytes.
+//! Foreign code runs under them too: closures over plain bytes, wakers, and the destructors of unsignaled
+//! buffers. None of it can leave our state half changed, so poisoning is ignored.
 
 #[cfg(all(test, shuttle))]
 use shuttle::sync as imp;

@@ -181,7 +181,8 @@ impl SendRequest {
         self
     }
 
-    /// Gives a completion only on failure. On success the buffer is dropped.
+    /// Gives a completion only on failure. On success the buffer is dropped, under the queue pair's lock:
+    /// the owner behind a [`Bytes`](bytes::Bytes) must not call into the device when it drops.
     #[inline]
     pub fn unsignaled(mut self) -> Self {
         self.work.signaled = false;
@@ -261,7 +262,7 @@ pub struct Completion {
     /// The request's id.
     pub id: u64,
     /// The [`id`](crate::QueuePair::id) of its queue pair.
-    pub qp: u32,
+    pub qp: u64,
     /// What it was.
     pub kind: CompletionKind,
     /// An error is the reason that the connection ended: [`Error::Closed`] after a clean close.
@@ -270,7 +271,7 @@ pub struct Completion {
     pub flushed: bool,
     /// The request's buffer, whole. After an error, the contents of one that receives are undefined.
     pub buffer: Buffer,
-    /// The bytes moved. For received Immediate Data, those of the Write just before it, if any.
+    /// The bytes moved. For the Immediate Data of a Write with Immediate, those of the Write.
     pub len: usize,
     /// The peer asked for an event.
     pub solicited: bool,
@@ -284,7 +285,7 @@ pub struct Completion {
 
 impl Completion {
     #[inline]
-    pub(crate) fn new(qp: u32, work: Work, len: usize) -> Self {
+    pub(crate) fn new(qp: u64, work: Work, len: usize) -> Self {
         Self {
             id: work.id,
             qp,

@@ -45,7 +45,7 @@ impl From<Error> for Errno {
     fn from(error: Error) -> Self {
         Self(match error {
             Error::InvalidArgument(_) | Error::NotConnected => libc::EINVAL,
-            Error::QueueFull => libc::ENOMEM,
+            Error::QueueFull | Error::Exhausted(_) => libc::ENOMEM,
             Error::ConnectionRefused | Error::Rejected(_) => libc::ECONNREFUSED,
             Error::TimedOut(_) => libc::ETIMEDOUT,
             Error::HungUp | Error::Closed => libc::ECONNRESET,

@@ -1,7 +1,13 @@
 //! What a process has once: the device, its thread, and the settings that `iwarp run` passes.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::fs::OpenOptions;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io;
+use std::net::SocketAddr;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{self, UnixDatagram};
 use std::str::FromStr;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -20,7 +26,7 @@ pub(crate) struct Process {
     pub(crate) device: Device,
     pub(crate) runtime: Handle,
     pub(crate) options: ConnectionOptions,
-    /// The objects that events and `rdma_conn_param` name by number.
+    /// The objects that events and `rdma_conn_param` name by number: the low half of their id.
     pub(crate) objects: Mutex<HashMap<u32, Registered>>,
 }
 
@@ -58,12 +64,16 @@ fn start() -> Result<&'static Process> {
         let file = OpenOptions::new()
             .append(true)
             .create(true)
-            .open(path)
+            .open(&path)
             .inspect_err(|error| hint(&format!("IWARP_PCAP: {error}")))?;
         let writer = if file.metadata()?.len() == 0 { Writer::new(file)? } else { Writer::append(file) };
         device = device.tap(move |initiator, responder| {
-            let (mut recording, writer) = (writer.connection(initiator, responder), writer.clone());
+            let claim = claim_recording(&path, [initiator, responder]);
+            let taken = claim.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse);
+            let mut recording = (!taken).then(|| (writer.connection(initiator, responder), claim));
+            let writer = writer.clone();
             move |sender, bytes: &[u8]| {
+                let Some((recording, _)) = &mut recording else { return };
                 recording.record(sender, bytes);
                 writer.check().unwrap_or_else(|error| hint(&format!("the capture is incomplete: {error}")));
             }
@@ -77,6 +87,13 @@ fn start() -> Result<&'static Process> {
         Box::leak(Box::new(Process { device, runtime: handle, options, objects: Mutex::default() }));
     process.runtime.spawn(relay(process, process.device.events()));
     Ok(process)
+}
+
+/// Both ends of a connection may share the file. The one that holds this name records for both.
+fn claim_recording(file: &OsStr, ends: [SocketAddr; 2]) -> io::Result<UnixDatagram> {
+    let ends = ends.map(|end| (end.ip().to_canonical(), end.port()));
+    let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((file, ends));
+    UnixDatagram::bind_addr(&net::SocketAddr::from_abstract_name(format!("iwarp-pcap-{key:x}"))?)
 }
 
 /// A thread inherits its creator's mask, and the program's signals must reach the program's threads.
@@ -139,7 +156,9 @@ async fn relay(process: &'static Process, events: Events) {
             Event::QpClosed { qp, .. } => (qp, None),
             _ => continue,
         };
-        let Some(Registered { events, face, uses_srq, .. }) = lock(&process.objects).get(id).cloned() else {
+        let Some(Registered { events, face, uses_srq, .. }) =
+            lock(&process.objects).get(&(*id as u32)).cloned()
+        else {
             continue;
         };
         for kind in kind.into_iter().chain(uses_srq.then_some(IBV_EVENT_QP_LAST_WQE_REACHED)) {

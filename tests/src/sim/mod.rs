@@ -72,7 +72,7 @@ impl End {
     pub fn wait(&mut self) -> bool {
         let Some(deadline) = self.stream.deadline() else { return false };
         self.host.now = self.host.now.max(deadline);
-        self.stream.expire(&mut self.host);
+        self.stream.expire(&mut self.host, 0);
         true
     }
 

@@ -278,3 +278,13 @@ fn raw_memory_is_used_until_its_region_is_dropped_and_no_longer() {
     client.run(SendRequest::send(0, "into freed memory"));
     assert!(matches!(server.next().result, Err(Error::LocalProtection)));
 }
+
+#[test]
+fn a_window_keeps_to_the_queue_pair_of_its_region() {
+    let first = Endpoint::default();
+    let (second, window) = (first.pd.create_qp(&first.cq).unwrap(), first.pd.create_window().unwrap());
+    let region = first.pd.register(vec![0; 8], RegionOptions::new(all_rights()).only_for(&second)).unwrap();
+    assert!(window.bind(&region, .., RegionOptions::new(all_rights()).only_for(&first.qp)).is_err());
+    let at = window.bind(&region, .., all_rights()).unwrap();
+    refused(&first, &region, Frame::write(at, "x"), Cause::STAG_NOT_ASSOCIATED);
+}

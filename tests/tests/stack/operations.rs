@@ -106,6 +106,15 @@ fn a_hole_in_a_message_never_shows_the_buffers_old_bytes() {
 }
 
 #[test]
+fn holes_cannot_have_more_than_16_mib_zeroed() {
+    let (server, mut peer) = Endpoint::accepting(&defaults(), &Config::default());
+    (0..3).for_each(|id| server.receive(id, 8 << 20));
+    peer.send_all([0; 3].map(|_| Frame::send("").set(Field::MessageOffset, 8 << 20)));
+    peer.expect_terminate(&[rnic_sim::Cause::INVALID_OFFSET]).unwrap();
+    assert_eq!([0; 3].map(|_| server.next().result.is_ok()), [true, true, false]);
+}
+
+#[test]
 fn a_read_response_of_the_wrong_length_fails_the_read() {
     for len in [7, 9] {
         let (client, mut peer) = Endpoint::connecting(&defaults(), &Config::default());

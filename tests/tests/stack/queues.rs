@@ -115,3 +115,33 @@ fn sends_and_receives_can_complete_on_different_queues() {
     client.round_trip();
     assert_eq!(receives.wait().id, 7);
 }
+
+#[test]
+fn one_connections_flush_leaves_room_for_the_others() {
+    let (client, server) = Endpoint::pair();
+    server.cq.resize(2).unwrap();
+    let failing = server.pd.create_qp(&server.cq).unwrap();
+    failing.post_recv_list((0..4).map(|id| RecvRequest::new(id, vec![0; 1]))).unwrap();
+    failing.abort();
+    server.receive(4, 1);
+    client.run(SendRequest::send(0, "x"));
+    client.round_trip();
+    assert_eq!([0; 5].map(|_| server.next().result.is_ok()), [false, false, false, false, true]);
+    assert!(server.qp.error().is_none());
+}
+
+#[test]
+fn a_shared_receive_holds_its_slot_until_its_completion_is_taken() {
+    let (client, Endpoint { pd, cq, .. }) = (Endpoint::default(), Endpoint::default());
+    let srq = pd.create_srq(1).unwrap();
+    let (qp, post) = (pd.qp_builder(&cq).srq(&srq).build().unwrap(), || {
+        srq.post_recv(RecvRequest::new(0, vec![0; 1])).is_ok()
+    });
+    join(&client.qp, &defaults(), &qp, &defaults());
+    assert!(post());
+    client.run(SendRequest::send(0, "x"));
+    client.round_trip();
+    assert!(srq.is_empty() && !post());
+    cq.wait().result.unwrap();
+    assert!(post() && srq.drain().len() == 1 && post());
+}

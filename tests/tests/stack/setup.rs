@@ -274,3 +274,16 @@ fn the_client_server_model_has_no_flags() {
     let (mut peer, _connecting) = client.dial_raw(&defaults().rtr([]));
     assert_eq!(peer.expect_startup().unwrap().encode()[20..], [0, 32, 0, 32]);
 }
+
+#[test]
+fn a_connect_with_no_address_flushes_the_receives() {
+    let (unparsed, empty) = (Endpoint::default(), Endpoint::default());
+    let attempts = [
+        unparsed.qp.connect("no port", &defaults()),
+        empty.qp.connect(&[] as &[std::net::SocketAddr], &defaults()),
+    ];
+    for (end, attempt) in [unparsed, empty].iter().zip(attempts) {
+        end.receive(0, 1);
+        assert!(matches!(finish(attempt), Err(Error::Io(_))) && end.next().flushed);
+    }
+}

@@ -159,3 +159,41 @@ fn dropping_a_connect_cancels_it() {
     drop(connecting);
     assert!(matches!(client.next().result, Err(Error::Aborted)) && peer.expect_close().is_ok());
 }
+
+#[test]
+fn an_abort_that_cuts_off_a_request_is_no_clean_close() {
+    let (client, mut peer) = Endpoint::connecting(&defaults(), &Config::default());
+    client.post(SendRequest::read(0, vec![0; 8], RemoteAddress::new(Stag(1), 0)));
+    client.post(SendRequest::send(1, "never sent").fence());
+    peer.expect(&[Opcode::ReadRequest]).unwrap();
+    client.qp.abort();
+    peer.expect_terminate(&[Cause::LOCAL_CATASTROPHIC]).unwrap();
+}
+
+#[test]
+fn a_send_that_waits_for_a_receive_does_not_hide_a_reset() {
+    let (server, mut peer) = Endpoint::accepting(&defaults().receive_wait(Duration::MAX), &Config::default());
+    let before = server.qp.counters().received.bytes;
+    let _ = peer.send(Frame::send("waiting"));
+    iwarp_tests::process::eventually(|| server.qp.counters().received.bytes > before);
+    peer.reset_on_drop();
+    drop(peer);
+    assert!(matches!(server.failure(), Error::Io(_)));
+}
+
+#[test]
+fn a_close_goes_on_while_the_transport_drains() {
+    use iwarp_tests::sim::End;
+    let config = Config::default();
+    let request = config.request(b"").unwrap();
+    let (_, negotiated) = config.accept(&request, b"").unwrap();
+    let mut settings = iwarp_rdmap::Config::default();
+    settings.rtr_timeout = Duration::MAX;
+    let mut end = End::new(negotiated, settings, Vec::new());
+    end.stream.close(&mut end.host);
+    for (held, finished) in [(3000, false), (2000, false), (2000, true)] {
+        end.host.now = end.stream.deadline().unwrap();
+        end.stream.expire(&mut end.host, held);
+        assert_eq!(end.stream.is_finished(), finished);
+    }
+}

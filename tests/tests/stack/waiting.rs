@@ -112,3 +112,14 @@ async fn traces_name_the_layer_and_the_connection() {
         assert!(text.lines().any(|line| line.contains(layer) && line.contains("connection=")), "{layer}");
     }
 }
+
+#[test]
+fn a_wait_that_is_set_aside_holds_up_no_other() {
+    let (client, server) = (Endpoint::default(), Endpoint::default());
+    let (listener, events) = (server.listen(&defaults()), server.pd.device().events());
+    let mut aside = (listener.next(), events.next());
+    assert!(aside.0.wait_timeout(Duration::ZERO).is_none() && aside.1.wait_timeout(Duration::ZERO).is_none());
+    iwarp_tests::endpoint::join_at(&listener, &client.qp, &defaults(), &server.qp);
+    client.qp.disconnect();
+    assert!(matches!(iwarp_tests::endpoint::finish(events.next()), Some(rnic_sim::Event::QpClosed { .. })));
+}

@@ -78,7 +78,8 @@ fn check(args: &Args) -> Result<ExitCode> {
     let (junit, capture) = (args.junit.as_ref().map(create).transpose()?, args.target.startup.capture()?);
     let mut runner = args.target.open(&capture, Runner::new)?;
     let (mut tree, mut entries) = (Tree::default(), Vec::new());
-    for case in chosen {
+    let interrupted = target::catch_interrupt()?;
+    for case in chosen.into_iter().take_while(|_| !interrupted()) {
         let start = Instant::now();
         let entry = Entry { outcome: runner.run(&case), time: start.elapsed(), case };
         if !args.json {
@@ -91,6 +92,7 @@ fn check(args: &Args) -> Result<ExitCode> {
         .map_or(Ok(()), |mut file| file.write_all(report::junit(&entries).as_bytes()))
         .context("cannot write the JUnit file")?;
     capture.check()?;
+    ensure!(!interrupted(), "interrupted after {} cases", entries.len());
     Ok(match Totals::of(&entries) {
         Totals { failed: 1.., .. } => ExitCode::FAILURE,
         Totals { passed: 0, .. } => anyhow::bail!("every case was skipped"),

@@ -109,6 +109,10 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     wire::raise_descriptor_limit();
     let capture = args.wire.startup.capture()?;
     let specs = specs(args)?;
+    if let Some(path) = &args.plot {
+        let writable = std::fs::File::options().append(true).create(true).open(path);
+        writable.with_context(|| format!("cannot write {}", path.display()))?;
+    }
     if args.local {
         let (_server, address) = LocalServer::start(args)?;
         client(&[address], &specs, args, &capture)?;
@@ -192,7 +196,14 @@ fn server(args: &Args, capture: &Capture) -> Result<()> {
         TcpListener::bind(&addresses[..]).with_context(|| format!("cannot listen on port {}", args.port))?;
     SockRef::from(&listener).listen(i32::from(u16::MAX))?;
     wire::announce(listener.local_addr()?, args.bind.is_none(), "--bind")?;
-    let stream = listener.accept()?.0;
+    // A probe of the port, which connects and says nothing, is not the client.
+    let stream = loop {
+        let stream = listener.accept()?.0;
+        stream.set_read_timeout(Some(args.wire.timeout))?;
+        if stream.peek(&mut [0]).is_ok_and(|len| len > 0) {
+            break stream;
+        }
+    };
     SockRef::from(&listener).set_read_timeout(Some(args.wire.timeout))?;
     let mut control = Control::new(stream, Role::Server(listener))?;
     loop {

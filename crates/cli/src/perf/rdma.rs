@@ -75,7 +75,7 @@ struct End {
     remote: (RemoteAddress, RemoteAddress),
     idlers: Vec<QueuePair>,
     lanes: Vec<Lane>,
-    lane_of: HashMap<u32, usize>,
+    lane_of: HashMap<u64, usize>,
     /// Lanes whose peer has finished.
     peers_finished: usize,
     batch: Vec<Completion>,
@@ -118,7 +118,7 @@ impl End {
         }
         let advert = connect(&qp, control, options).await?;
         let address = |at| {
-            advert.get(at..).and_then(RemoteAddress::from_bytes).context("the peer advertised no memory")
+            advert.get(at..).and_then(RemoteAddress::from_bytes).context("that is not an iwarp perf server")
         };
         self.remote = (address(0)?, address(RemoteAddress::LEN)?);
         self.lane_of.insert(qp.id(), self.lanes.len());

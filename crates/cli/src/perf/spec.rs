@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
 const MAX_SIZE: usize = 1 << 30;
@@ -84,6 +85,8 @@ impl Spec {
             }
             () if self.verify && size.saturating_mul(qps) > MAX_VERIFIED =>
                 "with --verify, -s times -q must be at most 1 GiB",
+            () if getrlimit(Resource::Nofile).current.is_some_and(|most| (qps + idle + 16) as u64 > most) =>
+                "each queue pair takes a descriptor: raise the limit with ulimit -n",
             () => return Ok(self),
         })
     }

@@ -21,7 +21,7 @@ impl From<Mismatch> for Stop {
 /// One run of a case. It keeps the connections, for their transcripts.
 pub(super) struct Trial<'a> {
     target: &'a Target,
-    has_agent: bool,
+    pub(super) has_agent: bool,
     sessions: Vec<Session>,
     /// How the next connection starts. A script may change it.
     pub(super) config: Config,

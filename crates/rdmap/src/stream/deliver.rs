@@ -16,6 +16,8 @@ use crate::{AtomicRequest, AtomicResponse, Cause, Opcode, Queue, ReadRequest, Re
 
 /// The longest Terminate that RFC 5040 describes has 52 bytes. Peers may append more.
 const MAX_TERMINATE_LEN: usize = 1024;
+/// How far holes may run ahead of data. Otherwise a few bytes could have whole buffers zeroed.
+const MAX_UNFILLED: usize = 16 << 20;
 
 /// A segment that has passed its checks.
 #[derive(Clone, Copy, Debug)]
@@ -84,6 +86,11 @@ impl<W: Buffer> Stream<W> {
         };
         let hole = *reach..start;
         *reach = hole.start.max(start + segment.len);
+        let outside = if segment.opcode.is_send() { Cause::INVALID_OFFSET } else { Cause::BOUNDS };
+        self.unfilled = self.unfilled.saturating_sub(segment.len) + hole.len();
+        if self.unfilled > MAX_UNFILLED {
+            return Err(segment.origin.fault(outside));
+        }
         self.place(host, &Incoming { sink: from_zero, ..*segment }, hole, |_, sink| sink.fill(0))
     }
 

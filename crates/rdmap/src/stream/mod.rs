@@ -33,7 +33,7 @@ const NUDGES: [Duration; 3] =
 #[non_exhaustive]
 pub struct Config {
     /// Names the connection in `tracing` events.
-    pub id: u32,
+    pub id: u64,
     /// Stands for the sink of every Read. It grants nothing: a Response must match its Request. Not 0,
     /// which Chelsio adapters refuse.
     pub sink_stag: Stag,
@@ -186,6 +186,8 @@ pub struct Stream<W> {
     receiving: Option<W>,
     /// How far into that receive, and into the oldest Read, bytes have been placed.
     reach: (usize, usize),
+    /// Bytes of holes, less the payload that has come since.
+    unfilled: usize,
     /// Per queue, a message that is nothing but an RDMAP header and may still come in pieces.
     assembling: [Vec<u8>; 4],
     mid_message: bool,
@@ -208,6 +210,8 @@ pub struct Stream<W> {
     serving_late: bool,
     /// When to give up on the close, unless progress has passed this mark.
     close_deadline: Option<(Instant, u64)>,
+    /// The bytes that the transport still held when the close was last due.
+    last_held: usize,
     ended: bool,
     terminate_to_send: Option<Terminate>,
     input: Half,
@@ -237,6 +241,7 @@ impl<W: crate::Buffer> Stream<W> {
             receive_msn: [UntaggedQueue::at(config.first_msn); 4],
             receiving: None,
             reach: (0, 0),
+            unfilled: 0,
             assembling: Default::default(),
             mid_message: false,
             write_len: (0, 0),
@@ -251,6 +256,7 @@ impl<W: crate::Buffer> Stream<W> {
             closing: false,
             serving_late: false,
             close_deadline: None,
+            last_held: usize::MAX,
             ended: false,
             terminate_to_send: None,
             input: Half::Open,
@@ -333,12 +339,18 @@ impl<W: crate::Buffer> Stream<W> {
     }
 
     /// Flushes all work now, and closes after the FPDUs already framed. With a `cause`, a Terminate
-    /// follows them.
+    /// follows them. So it does if requests are left unsent, or the peer would see a clean close.
     pub fn abort(&mut self, host: &mut impl Host<Work = W>, cause: Option<Cause>) {
         if !self.ended {
-            self.terminate_to_send = cause.map(Terminate::new);
+            let unsent = self.send_queue.has_unsent().then_some(Cause::LOCAL_CATASTROPHIC);
+            self.terminate_to_send = cause.or(unsent).map(Terminate::new);
             self.end(host, Ending::Aborted);
         }
+    }
+
+    /// Ends the stream for an error that the transport reported while nothing was reading it.
+    pub fn fail(&mut self, host: &mut impl Host<Work = W>, error: io::Error) {
+        self.give_up(host, Ending::Transport(error));
     }
 
     /// When [`expire`](Self::expire) is next due.
@@ -349,10 +361,11 @@ impl<W: crate::Buffer> Stream<W> {
         timers.into_iter().flatten().min()
     }
 
-    /// Acts on the timers that are due. Follow it with `receive` and `transmit`.
-    pub fn expire(&mut self, host: &mut impl Host<Work = W>) {
+    /// Acts on the timers that are due. Follow it with `receive` and `transmit`. `held` is how many bytes
+    /// the transport has taken and the peer has not acknowledged; 0 if that is not known.
+    pub fn expire(&mut self, host: &mut impl Host<Work = W>, held: usize) {
         let now = host.now();
-        if self.nudge_at.take_if(|at| *at <= now).is_some() && self.outgoing.is_none() && !self.closing {
+        if self.nudge_at.take_if(|at| *at <= now).is_some() && !self.wants_write() && !self.closing {
             debug!(target: "iwarp::mpa", connection = self.config.id, "nothing heard: sending an empty Write");
             self.rtr_to_send = Some(Rtr::Write);
         }
@@ -360,7 +373,10 @@ impl<W: crate::Buffer> Stream<W> {
             self.give_up(host, Ending::TimedOut(Timeout::Rtr));
         }
         if let Some((_, mark)) = self.close_deadline.take_if(|(at, _)| *at <= now) {
-            match !self.ended && self.close_progress() != mark {
+            // A slow link may take long over what the transport already has. The count must keep falling.
+
+            let draining = (1..std::mem::replace(&mut self.last_held, held)).contains(&held);
+            match !self.ended && (draining || self.close_progress() != mark) {
                 true => self.start_close_timer(now),
                 false => self.give_up(host, Ending::TimedOut(Timeout::Close)),
             }

@@ -122,6 +122,10 @@ impl<W> SendQueue<W> {
         self.first + self.next + self.bytes_read
     }
 
+    pub(super) fn has_unsent(&self) -> bool {
+        self.next < self.limit
+    }
+
     /// Whether all that came in time has been sent and answered.
     #[inline]
     pub(super) fn is_drained(&self) -> bool {

@@ -17,7 +17,8 @@ const REDIAL_AFTER: Duration = Duration::from_millis(20);
 
 /// How to reach the responder.
 pub(crate) enum Route {
-    Dial(Vec<SocketAddr>),
+    /// The result of looking the name up.
+    Dial(std::io::Result<Vec<SocketAddr>>),
     Stream(TcpStream),
 }
 
@@ -58,7 +59,7 @@ impl Attempt {
             Route::Stream(stream) => {
                 return self.handshake(with_room(stream, self.options.timeout).await?).await;
             }
-            Route::Dial(addresses) => self.await_listener(&addresses).await?,
+            Route::Dial(addresses) => self.await_listener(&addresses?).await?,
         };
         match self.handshake(stream).await {
             // That is how a responder without revision 2 answers it (RFC 6581 10).
@@ -85,7 +86,7 @@ impl Attempt {
     }
 
     async fn dial_first(&self, addresses: &[SocketAddr]) -> Result<(TcpStream, SocketAddr), Error> {
-        let mut error = Error::InvalidArgument("there is no address to connect to");
+        let mut error = std::io::Error::other("there is no address to connect to").into();
         for mut address in addresses.iter().copied() {
             if self.options.query_port_mapper && !portmap::is_local(address.ip()) {
                 let mapped = portmap::query(address, iwarp_mpa::portmap::PORT, self.options.source).await;
@@ -130,8 +131,8 @@ impl Attempt {
     }
 }
 
-/// Waits until earlier data leaves room for the Request, so that writing it does not block the runtime.
-async fn with_room(stream: TcpStream, timeout: Duration) -> Result<TcpStream, Error> {
+/// Waits until earlier data leaves room for a startup frame, so that writing it does not block.
+pub(crate) async fn with_room(stream: TcpStream, timeout: Duration) -> Result<TcpStream, Error> {
     stream.set_nonblocking(true)?;
     let stream = tokio::net::TcpStream::from_std(stream)?;
     tokio::time::timeout(timeout, stream.writable()).await.map_err(|_| Error::TimedOut(Stage::Startup))??;

@@ -8,14 +8,15 @@ use std::time::Duration;
 use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::{Mutex, mpsc};
+use tokio::sync::{mpsc, watch};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep_until};
 use tracing::debug;
 
 use super::{ConnectRequest, ConnectionOptions, portmap, read_request};
-use crate::pending::Task;
+use crate::pending::{Task, take_when};
 use crate::socket::watch_input;
+use crate::sync::Mutex;
 use crate::{Device, Error, Event, Pending};
 
 /// The kernel lowers this to its own limit.
@@ -34,6 +35,7 @@ pub struct Listener {
     socket: Arc<TcpListener>,
     address: SocketAddr,
     requests: Arc<Mutex<mpsc::Receiver<ConnectRequest>>>,
+    bell: watch::Receiver<()>,
     _task: Task,
     _announcement: Option<portmap::Announcement>,
 }
@@ -50,6 +52,7 @@ impl Listener {
         socket.set_nonblocking(true)?;
         let (address, socket) = (socket.local_addr()?, Arc::new(socket));
         let (ready, requests) = mpsc::channel(options.max_handshakes);
+        let (ring, bell) = watch::channel(());
         let _context = device.0.runtime.enter();
         let acceptor = Acceptor {
             device: device.clone(),
@@ -63,7 +66,8 @@ impl Listener {
             socket,
             address,
             requests: Arc::new(Mutex::new(requests)),
-            _task: Task(tokio::spawn(acceptor.run(ready))),
+            bell,
+            _task: Task(tokio::spawn(acceptor.run(ready, ring))),
             _announcement: announce
                 .then(|| device.0.port_mappers.announce(address, iwarp_mpa::portmap::PORT))
                 .flatten(),
@@ -78,8 +82,10 @@ impl Listener {
     /// The next request to accept or reject. It fails only once the listener or its runtime is gone.
     /// Dropping the result loses nothing.
     pub fn next(&self) -> Pending<Result<ConnectRequest, Error>> {
-        let requests = self.requests.clone();
-        Pending::new(async move { requests.lock().await.recv().await.ok_or(Error::Aborted) })
+        let (requests, bell) = (self.requests.clone(), self.bell.clone());
+        Pending::new(async {
+            take_when(bell, move || requests.lock().try_recv().ok()).await.ok_or(Error::Aborted)
+        })
     }
 }
 
@@ -100,7 +106,7 @@ struct Acceptor {
 }
 
 impl Acceptor {
-    async fn run(mut self, ready: mpsc::Sender<ConnectRequest>) {
+    async fn run(mut self, ready: mpsc::Sender<ConnectRequest>, ring: watch::Sender<()>) {
         let mut paused_until = None;
         loop {
             let full = self.by_age.len() >= self.options.max_handshakes;
@@ -117,7 +123,10 @@ impl Acceptor {
                     let Ok((id, (peer, result))) = joined else { continue };
                     self.by_age.retain(|(_, task)| task.id() != id);
                     match result {
-                        Ok(request) => drop(ready.send(request).await),
+                        Ok(request) => {
+                            let _ = ready.send(request).await;
+                            ring.send_replace(());
+                        }
                         Err(error) => {
                             debug!(target: "iwarp::mpa", %peer, %error, "handshake failed");
                             self.device.0.events.raise(Event::HandshakeFailed { peer, error });

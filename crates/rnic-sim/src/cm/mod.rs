@@ -16,7 +16,7 @@ use iwarp_rdmap::{Stream, Transport};
 use tokio::io::Interest;
 use tracing::debug;
 
-pub(crate) use self::connect::{Route, connect};
+pub(crate) use self::connect::{Route, connect, with_room};
 pub use self::listen::Listener;
 pub use self::options::ConnectionOptions;
 pub(crate) use self::portmap::PortMappers;

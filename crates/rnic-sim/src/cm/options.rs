@@ -19,7 +19,7 @@ pub struct ConnectionOptions {
     pub(super) stream: iwarp_rdmap::Config,
     pub(super) private_data: Vec<u8>,
     pub(super) revision_fallback: bool,
-    pub(super) timeout: Duration,
+    pub(crate) timeout: Duration,
     pub(super) listener_wait: Duration,
     pub(super) query_port_mapper: bool,
     pub(super) answer_port_mapper: bool,
@@ -163,7 +163,7 @@ impl ConnectionOptions {
         self
     }
 
-    /// How long a graceful close may go without progress. The default is 10 s.
+    /// How long a graceful close may go without progress; noticing that can take as long again. The default is 10 s.
     pub fn close_timeout(mut self, timeout: Duration) -> Self {
         self.stream.close_timeout = timeout;
         self

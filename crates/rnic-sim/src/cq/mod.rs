@@ -35,7 +35,7 @@ pub enum Notify {
 pub struct CompletionQueue(Arc<Shared>);
 
 struct Shared {
-    id: u32,
+    id: u64,
     device: Device,
     ring: Ring,
     reactors: Reactors,
@@ -73,12 +73,12 @@ impl CompletionQueue {
     }
 
     /// The number by which events name it.
-    pub fn id(&self) -> u32 {
+    pub fn id(&self) -> u64 {
         self.0.id
     }
 
-    /// How many completions fit. One more stops the queue pair that it belongs to, with
-    /// [`Error::CqOverrun`]; no completion is lost, and no other queue pair is harmed.
+    /// How many successful completions fit; failures always do. One more stops the queue pair that it
+    /// belongs to, with [`Error::CqOverrun`]. No completion is lost.
     pub fn capacity(&self) -> usize {
         self.0.ring.capacity()
     }
@@ -135,7 +135,8 @@ impl CompletionQueue {
         }
     }
 
-    /// The next completion. Dropping the future loses nothing. It runs on any executor.
+    /// The next completion. Dropping the future loses nothing. It runs on any executor whose
+    /// wakers only schedule: they are called under a queue pair's lock, so must not run or drop the task.
     pub async fn next(&self) -> Completion {
         // A queue that is never empty must not starve the other tasks.
         tokio::task::coop::consume_budget().await;
@@ -190,7 +191,7 @@ impl CompletionQueue {
 
     /// Adds a completion. Returns false if it overran the queue.
     #[inline]
-    pub(crate) fn push(&self, completion: Completion, slots: Option<&Slots>) -> bool {
+    pub(crate) fn push(&self, completion: Completion, slots: &Slots) -> bool {
         let room = self.0.ring.push(completion, slots);
         if room == Room::JustOverrun {
             self.0.device.0.events.raise(Event::CqOverrun { cq: self.0.id });

@@ -16,8 +16,10 @@ pub(super) struct Ring(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    entries: VecDeque<(Completion, Option<Slots>)>,
+    entries: VecDeque<(Completion, Slots)>,
     capacity: usize,
+    /// Entries with an error take no room, or one connection's flush could overrun the queue for others.
+    failures: usize,
     waiters: Vec<Waiter>,
     tickets: u64,
 }
@@ -53,15 +55,18 @@ impl Ring {
 
     /// Adds an entry even if there is no room, since its buffer must get back to its owner.
     #[inline]
-    pub(super) fn push(&self, completion: Completion, slots: Option<&Slots>) -> Room {
-        let urgent = completion.solicited || completion.result.is_err();
+    pub(super) fn push(&self, completion: Completion, slots: &Slots) -> Room {
+        let failed = completion.result.is_err();
+        let urgent = completion.solicited || failed;
         let mut state = self.0.lock();
-        let room = match state.entries.len().cmp(&state.capacity) {
+        let room = match (state.entries.len() - state.failures).cmp(&state.capacity) {
+            _ if failed => Room::Enough,
             std::cmp::Ordering::Less => Room::Enough,
             std::cmp::Ordering::Equal => Room::JustOverrun,
             std::cmp::Ordering::Greater => Room::StillOverrun,
         };
-        state.entries.push_back((completion, slots.cloned()));
+        state.failures += usize::from(failed);
+        state.entries.push_back((completion, slots.clone()));
         if !state.waiters.is_empty() {
             let mut woken = state.waiters.extract_if(.., |waiter| urgent || waiter.on == Notify::Any);
             // One waiter is usual, and takes no allocation.
@@ -80,7 +85,8 @@ impl Ring {
         let count = state.entries.len().min(max);
         for _ in 0..count {
             let Some((completion, slots)) = state.entries.pop_front() else { break };
-            slots.inspect(|slots| _ = slots.fetch_sub(1, Relaxed));
+            slots.fetch_sub(1, Relaxed);
+            state.failures -= usize::from(completion.result.is_err());
             sink(completion);
         }
         (count, !state.waiters.is_empty())

@@ -124,7 +124,7 @@ impl Buffer {
 
     /// Whether a queue of domain `pd` may take the buffer.
     #[inline]
-    pub(crate) fn check(&self, pd: u32, receives: bool) -> Result<(), Error> {
+    pub(crate) fn check(&self, pd: u64, receives: bool) -> Result<(), Error> {
         match &self.0 {
             Repr::Bytes(bytes) if receives && !bytes.is_empty() => Err(Error::InvalidArgument(
                 "the buffer is read-only: receive into a Vec or a slice of a region",

@@ -25,7 +25,7 @@ pub struct ProtectionDomain(pub(crate) Arc<Domain>);
 
 #[derive(Debug)]
 pub(crate) struct Domain {
-    pub(crate) id: u32,
+    pub(crate) id: u64,
     pub(crate) device: Device,
     pub(crate) queue_pairs: AtomicUsize,
 }

@@ -44,7 +44,7 @@ pub struct RegionOptions {
     pub(super) access: Access,
     pub(super) base: u64,
     /// The queue pair's id, and its domain's.
-    pub(super) qp: Option<(u32, u32)>,
+    pub(super) qp: Option<(u64, u64)>,
     pub(super) key: Option<u8>,
 }
 
@@ -60,7 +60,7 @@ impl RegionOptions {
         self
     }
 
-    /// Lets only this queue pair's peer use the STag.
+    /// Lets only this queue pair's peer use the STag, and any window on the region.
     ///
     /// A peer cannot invalidate an STag that other connections share (RFC 5040 8.1.1). So a Send with
     /// Invalidate needs this, unless the queue pair is the only one in its domain.

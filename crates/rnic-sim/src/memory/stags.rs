@@ -23,7 +23,7 @@ pub(crate) struct Grant {
     span: TaggedBuffer,
     access: Access,
     /// The one queue pair that may use it.
-    pub(crate) qp: Option<u32>,
+    pub(crate) qp: Option<u64>,
     valid: AtomicBool,
     /// A window lasts no longer than its region.
     region: Option<Arc<Grant>>,
@@ -43,8 +43,12 @@ impl Grant {
         if options.qp.is_some_and(|(_, pd)| pd != memory.pd) {
             return Err(Error::InvalidArgument("the queue pair is in another protection domain"));
         }
-        let (span, qp) =
-            (TaggedBuffer { base: options.base, len: range.len() }, options.qp.map(|(qp, _)| qp));
+        // Otherwise the peer that may invalidate the region could take a window from another connection.
+        let (own, inherited) = (options.qp.map(|(qp, _)| qp), region.as_ref().and_then(|region| region.qp));
+        if own.zip(inherited).is_some_and(|(own, inherited)| own != inherited) {
+            return Err(Error::InvalidArgument("the window's region is only for another queue pair"));
+        }
+        let (span, qp) = (TaggedBuffer { base: options.base, len: range.len() }, own.or(inherited));
         let (start, access, valid) = (range.start, options.access, AtomicBool::new(true));
         Ok(Arc::new(Self { stag, memory, start, span, access, qp, valid, region }))
     }
@@ -60,7 +64,7 @@ impl Grant {
 
     /// Whether a queue pair of this domain may use the STag at all.
     #[inline]
-    pub(crate) fn check_scope(&self, pd: u32, qp: u32) -> Result<(), AccessError> {
+    pub(crate) fn check_scope(&self, pd: u64, qp: u64) -> Result<(), AccessError> {
         match self.memory.pd == pd && self.qp.is_none_or(|only| only == qp) {
             true => Ok(()),
             false => Err(AccessError::NotAssociated),
@@ -152,7 +156,7 @@ struct Table {
 }
 
 struct Slot {
-    pd: u32,
+    pd: u64,
     grant: Option<Arc<Grant>>,
 }
 
@@ -171,12 +175,12 @@ impl StagTable {
     }
 
     /// Whether the STag's index belongs to a region or window of this domain, valid or not.
-    pub(crate) fn is_owned_by(&self, stag: Stag, pd: u32) -> bool {
+    pub(crate) fn is_owned_by(&self, stag: Stag, pd: u64) -> bool {
         self.state.read().slots.get(&index(stag)).is_some_and(|slot| slot.pd == pd)
     }
 
     /// Revokes an STag of this domain. Even if it is invalid already, an access may still be under way.
-    pub(crate) fn revoke(&self, stag: Stag, pd: u32) {
+    pub(crate) fn revoke(&self, stag: Stag, pd: u64) {
         self.occupant(stag)
             .filter(|grant| grant.stag == stag && grant.memory.pd == pd)
             .inspect(|grant| grant.revoke());
@@ -188,14 +192,14 @@ impl StagTable {
     }
 
     /// A non-zero value that says nothing about any real STag.
-    pub(crate) fn decoy(&self, seed: u32) -> Stag {
+    pub(crate) fn decoy(&self, seed: u64) -> Stag {
         Stag((self.secret.hash_one(("decoy", seed)) as u32).max(1))
     }
 
-    fn reserve(&self, pd: u32) -> Result<Stag, Error> {
+    fn reserve(&self, pd: u64) -> Result<Stag, Error> {
         let mut table = self.state.write();
         if table.slots.len() >= LIMITS.stags {
-            return Err(Error::InvalidArgument("a device has at most 1,048,576 regions and windows"));
+            return Err(Error::Exhausted("a device has at most 1,048,576 regions and windows"));
         }
         loop {
             table.issued += 1;
@@ -228,7 +232,7 @@ pub(super) struct Lease {
 }
 
 impl Lease {
-    pub(super) fn new(device: &Device, pd: u32) -> Result<Self, Error> {
+    pub(super) fn new(device: &Device, pd: u64) -> Result<Self, Error> {
         Ok(Self { device: device.clone(), stag: device.0.stags.reserve(pd)? })
     }
 

@@ -66,7 +66,7 @@ impl Raw {
 /// A region's bytes, behind the lock that placement takes.
 pub(crate) struct Memory {
     pub(super) storage: RwLock<Storage>,
-    pub(super) pd: u32,
+    pub(super) pd: u64,
     /// The application reaches the bytes without the lock, so they may change at any time.
     pub(super) raw: bool,
 }

@@ -11,7 +11,7 @@ use crate::{Error, MemoryRegion, ProtectionDomain, RegionOptions, RemoteAddress,
 /// An STag that can be moved from one part of a region to another, with rights of its own. Each bind
 /// revokes the one before, and so does dropping the window or revoking its region.
 pub struct MemoryWindow {
-    pd: u32,
+    pd: u64,
     current: Arc<Mutex<Current>>,
 }
 
@@ -113,7 +113,7 @@ pub(crate) struct Binding {
 }
 
 impl Binding {
-    pub(crate) fn pd(&self) -> u32 {
+    pub(crate) fn pd(&self) -> u64 {
         self.grant.memory.pd
     }
 

@@ -23,7 +23,7 @@ use crate::{
 };
 
 pub(crate) struct Engine {
-    pub(crate) id: u32,
+    pub(crate) id: u64,
     pub(super) setup: QpBuilder,
     pub(super) send_slots: Slots,
     pub(super) recv_slots: Slots,
@@ -190,6 +190,9 @@ impl Engine {
         self.drive(&mut self.lock(), |link, host| {
             if ready != EventFlags::OUT {
                 link.receive(host);
+            }
+            if ready.intersects(EventFlags::ERR | EventFlags::HUP) && link.stream.is_stalled() {
+                link.on_hang_up(host);
             }
             if ready != EventFlags::IN || !link.stream.is_blocked() {
                 link.transmit(host);

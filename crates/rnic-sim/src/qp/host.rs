@@ -132,7 +132,7 @@ impl iwarp_rdmap::Host for Host<'_> {
             }
             Err(why) => self.unfinished(work, why),
         };
-        self.queues.overran |= !self.engine.setup.send_cq.push(completion, Some(&self.engine.send_slots));
+        self.queues.overran |= !self.engine.setup.send_cq.push(completion, &self.engine.send_slots);
     }
 
     #[inline]
@@ -151,7 +151,7 @@ impl iwarp_rdmap::Host for Host<'_> {
             }
             Err(why) => self.unfinished(work, why),
         };
-        let slots = self.engine.setup.srq.is_none().then_some(&self.engine.recv_slots);
+        let slots = self.engine.setup.srq.as_ref().map_or(&self.engine.recv_slots, |srq| srq.slots());
         self.queues.overran |= !self.engine.setup.recv_cq.push(completion, slots);
     }
 

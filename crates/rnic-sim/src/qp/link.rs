@@ -1,6 +1,7 @@
 //! A stream joined to its socket.
 
 use std::cell::RefCell;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use iwarp_rdmap::{Scratch, Stream};
@@ -31,6 +32,8 @@ pub(super) struct Link {
     pub(super) interest: EventFlags,
     /// Whether epoll should watch for input at all; a poller reads a hot socket unasked.
     pub(super) watched: bool,
+    /// Both directions have closed in good order, which epoll would report without end.
+    hung_up: bool,
     /// The task that calls back, and when it next will.
     pub(super) timer: Option<(Instant, Task)>,
     /// When to see whether the stream has been idle, and its byte count at the last look.
@@ -49,6 +52,7 @@ impl Link {
             socket,
             interest,
             watched: true,
+            hung_up: false,
             timer: None,
             idle_check: None,
             last_post: None,
@@ -98,7 +102,17 @@ impl Link {
         let mut interest = EventFlags::empty();
         interest.set(EventFlags::IN, self.watched && self.stream.wants_read());
         interest.set(EventFlags::OUT, self.stream.wants_write());
+        interest.set(EventFlags::ERR, self.stream.is_stalled() && !self.hung_up);
         interest
+    }
+
+    /// A stream that waits for a receive reads nothing, and so would not learn that its peer has gone.
+    #[cold]
+    pub(super) fn on_hang_up(&mut self, host: &mut Host<'_>) {
+        match self.socket.options().take_error() {
+            Ok(None) => self.hung_up = true,
+            Ok(Some(error)) | Err(error) => self.stream.fail(host, error),
+        }
     }
 
     pub(super) fn counters(&self) -> QpCounters {
@@ -122,7 +136,7 @@ impl Link {
     }
 
     pub(super) fn expire(&mut self, host: &mut Host<'_>) {
-        self.stream.expire(host);
+        self.stream.expire(host, crate::sys::unacknowledged(self.socket.as_fd()));
         if let Some((_, bytes)) = self.idle_check.take_if(|(at, _)| *at <= Instant::now())
             && bytes == self.bytes_moved()
         {

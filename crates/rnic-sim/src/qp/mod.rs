@@ -122,7 +122,7 @@ pub struct QueuePair(pub(crate) Arc<Engine>);
 #[expect(clippy::result_large_err, reason = "a refusal returns the request, and must not allocate")]
 impl QueuePair {
     /// The number by which completions, events and traces name it. Unique in the process.
-    pub fn id(&self) -> u32 {
+    pub fn id(&self) -> u64 {
         self.0.id
     }
 
@@ -134,17 +134,14 @@ impl QueuePair {
     /// Connects, as the MPA initiator, to the first of `address`es that takes a TCP connection. A host
     /// name is looked up before this returns. Gives what the peer's Reply said.
     ///
-    /// If it fails, or the result is dropped early, the queue pair enters the error state. Only a wrong
-    /// argument leaves it idle.
+    /// If it fails, or the result is dropped early, the queue pair enters the error state. Only
+    /// [`Error::InvalidArgument`] leaves it idle.
     pub fn connect(
         &self,
         address: impl ToSocketAddrs,
         options: &ConnectionOptions,
     ) -> Pending<Result<PeerInfo, Error>> {
-        match address.to_socket_addrs() {
-            Ok(addresses) => cm::connect(&self.0, cm::Route::Dial(addresses.collect()), options),
-            Err(error) => Pending::failed(error.into()),
-        }
+        cm::connect(&self.0, cm::Route::Dial(address.to_socket_addrs().map(Iterator::collect)), options)
     }
 
     /// Like [`connect`](Self::connect), on a connection that has carried other data so far (RFC 5044
@@ -204,7 +201,8 @@ impl QueuePair {
         self.0.disconnect();
     }
 
-    /// Enters the error state now, and flushes all work. A message that is partly sent stays so.
+    /// Enters the error state now, and flushes all work. If that cuts off a request, the peer gets a
+    /// Terminate; if all were sent, it sees a clean close.
     pub fn abort(&self) {
         self.0.fail(Error::Aborted, None);
     }

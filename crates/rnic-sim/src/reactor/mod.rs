@@ -3,7 +3,6 @@
 //! Completion queues that share queue pairs share a reactor: an epoll set of their sockets. Whoever is
 //! there takes a [`turn`](Reactor::turn): a polling thread, a blocked one, or the [`task`].
 
-mod ready;
 mod task;
 
 use std::collections::{HashMap, VecDeque};
@@ -52,7 +51,7 @@ pub(crate) struct Reactor {
 /// The queue pairs that have a socket. Being here keeps one alive until its close is complete.
 #[derive(Default)]
 struct Members {
-    engines: HashMap<u32, Arc<Engine>>,
+    engines: HashMap<u64, Arc<Engine>>,
     has_task: bool,
 }
 
@@ -99,7 +98,7 @@ impl Reactor {
         }
     }
 
-    pub(crate) fn leave(&self, id: u32) {
+    pub(crate) fn leave(&self, id: u64) {
         let mut members = self.members.lock();
         members.engines.remove(&id);
         if members.engines.is_empty() {
@@ -112,12 +111,12 @@ impl Reactor {
     /// such a socket leaves the set.
     pub(crate) fn watch(
         &self,
-        id: u32,
+        id: u64,
         socket: impl AsFd,
         was: EventFlags,
         now: EventFlags,
     ) -> io::Result<()> {
-        let data = EventData::new_u64(id.into());
+        let data = EventData::new_u64(id);
         Ok(match (was.is_empty(), now.is_empty()) {
             (true, true) => Ok(()),
             (true, false) => epoll::add(&self.epoll, socket, data, now),
@@ -186,9 +185,9 @@ impl Reactor {
     fn serve_ready(&self) -> bool {
         let mut space =
             [epoll::Event { flags: EventFlags::empty(), data: EventData::new_u64(0) }; EVENTS_PER_TURN];
-        let Some(events) = ready::take(self.epoll.as_fd(), &mut space) else { return true };
+        let Some(events) = crate::sys::ready_events(self.epoll.as_fd(), &mut space) else { return true };
         for event in events {
-            let engine = self.members.lock().engines.get(&(event.data.u64() as u32)).cloned();
+            let engine = self.members.lock().engines.get(&event.data.u64()).cloned();
             let Some(engine) = engine else { continue };
             engine.turn(event.flags);
             if let Some(mut hot) = self.hot.try_lock() {

@@ -37,7 +37,7 @@ fn prepare(
         ..Default::default()
     };
     let param = param.unwrap_or(&default);
-    let number = handle!(Qp, field!(id, qp)).get().map_or(param.qp_num, |qp| qp.inner.qp.id());
+    let number = handle!(Qp, field!(id, qp)).get().map_or(param.qp_num, |qp| qp.inner.qp.id() as u32);
     let entry = lock(&process()?.objects).get(&number).cloned().ok_or(INVALID)?;
     let qp = entry.qp.upgrade().ok_or(INVALID)?;
     let depth = |asked: u8| if asked == u8::MAX { DEFAULT_DEPTH } else { asked.into() };

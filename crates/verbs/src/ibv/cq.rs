@@ -55,7 +55,7 @@ impl CqState {
     }
 
     /// Drops the completions of a queue pair that has been destroyed, whose ids may be dangling pointers.
-    pub(super) fn forget(&self, qp: u32) {
+    pub(super) fn forget(&self, qp: u64) {
         let mut taken = lock(&self.taken);
         self.cq.poll_into(&mut taken, usize::MAX);
         taken.retain(|completion| completion.qp != qp);
@@ -85,7 +85,7 @@ fn translate(completion: &Completion) -> ibv_wc {
     };
     let (status, vendor_err) =
         completion.result.as_ref().map_or_else(|error| failure(completion, error), |()| (IBV_WC_SUCCESS, 0));
-    let (wr_id, byte_len, qp_num) = (completion.id, completion.len as u32, completion.qp);
+    let (wr_id, byte_len, qp_num) = (completion.id, completion.len as u32, completion.qp as u32);
     ibv_wc { wr_id, status, opcode, vendor_err, byte_len, imm_data, qp_num, wc_flags, ..Default::default() }
 }
 
@@ -138,13 +138,13 @@ pub(crate) fn create(
         context,
         channel: channel.face(),
         cq_context,
-        handle: cq.id(),
+        handle: cq.id() as u32,
         cqe: cq.capacity() as i32,
         ..Default::default()
     };
     let (queue, users) = channel.get().ok().map(|channel| channel.inner.clone()).unzip();
     let state = CqState {
-        registration: Registration::new(context, cq.id())?,
+        registration: Registration::new(context, cq.id() as u32)?,
         cq,
         taken: Mutex::default(),
         current: Mutex::default(),

@@ -55,7 +55,7 @@ pub(crate) fn create(pd: Handle<Pd>, attr: &mut ibv_qp_init_attr) -> Result<*mut
     };
     let qp = Arc::new(builder.build()?);
     let (id, weak, ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, qp_type, cap, .. }) =
-        (qp.id(), Arc::downgrade(&qp), *attr);
+        (qp.id() as u32, Arc::downgrade(&qp), *attr);
     let base = ibv_qp {
         context,
         qp_context,

@@ -25,8 +25,8 @@ pub(crate) fn create(pd: Handle<Pd>, srq_context: Opaque, attr: ibv_srq_attr) ->
     let (domain, context) = (&pd.get()?.inner, field!(pd.get()?, context));
     require(attr.max_sge as usize <= domain.pd.device().limits().sge)?;
     let srq = domain.pd.create_srq(attr.max_wr as usize)?;
-    let face = ibv_srq { context, srq_context, pd: pd.face(), handle: srq.id(), ..Default::default() };
-    let registration = Registration::new(context, srq.id())?;
+    let face = ibv_srq { context, srq_context, pd: pd.face(), handle: srq.id() as u32, ..Default::default() };
+    let registration = Registration::new(context, srq.id() as u32)?;
     let state = SrqState {
         srq,
         keys: domain.keys.clone(),

@@ -159,6 +159,7 @@ fn untagged_errors(suite: &mut Suite) {
         },
     );
     suite.must("5041/7.1/no-buffer", "terminates on Sends beyond its receives, or holds them back", |t| {
+        let has_agent = t.has_agent;
         let session = t.open()?;
         let frames = vec![session.message(); 64];
         session.send_all(frames);
@@ -169,6 +170,11 @@ fn untagged_errors(suite: &mut Suite) {
                     return require(BAD_MSN.contains(&terminate.cause()), Cause::NO_BUFFER, terminate);
                 }
                 Ok(_) if session.transcript().len() < 500 => {}
+                Err(mismatch) if !has_agent && mismatch.received.starts_with("a TCP") => {
+                    return Err(Stop::Skip(
+                        "rping may itself have closed on the extra Sends: it needs the agent",
+                    ));
+                }
                 Err(mismatch) if mismatch.received != "nothing" => return Err(mismatch.into()),
                 _ => return Ok(()),
             }

@@ -188,11 +188,12 @@ fn immediate(suite: &mut Suite) {
     const VALUE: u32 = 0x1234_5678;
     let notice = || Frame::immediate(u64::from(VALUE) << 32 | u64::from(VALUE));
     let expect_notice = |agent: &mut Agent<'_>| {
-        let report =
-            agent.report().map_err(|mismatch| match mismatch.received.contains("unexpected opcode") {
-                true => Stop::Skip("the device has no Immediate Data"),
-                false => mismatch.into(),
-            })?;
+        // 2/0/0x06 is that code in Linux siw's reversed bit order.
+        let unknown = |text: &str| text.contains("unexpected opcode") || text.contains("2/0/0x06");
+        let report = agent.report().map_err(|mismatch| match unknown(&mismatch.received) {
+            true => Stop::Skip("the device has no Immediate Data"),
+            false => mismatch.into(),
+        })?;
         require(
             report.immediate == Some(VALUE),
             format_args!("a receive with immediate data {VALUE:#x}"),

@@ -171,7 +171,11 @@ fn attached(terminate: &Terminate, frame: &Frame) -> Step {
         show(terminate.header()),
     )?;
     let stated = terminate.segment_len().map(usize::from);
-    require(stated == Some(len), format_args!("segment length {len}"), format_args!("{stated:?}"))?;
+    require(
+        stated == Some(len),
+        format_args!("segment length {len}"),
+        stated.map_or("none".into(), |len| len.to_string()),
+    )?;
     let is_read =
         frame.get(crate::Field::Opcode) == Some(1) && matches!(terminate.cause().numbers(), (0, 1, _));
     let request = frame.ulpdu().get(Header::UNTAGGED_LEN..).and_then(ReadRequest::parse);
