@@ -27,6 +27,11 @@ fn enhanced(t: &Trial<'_>, rtr: &[Rtr], ird: u16, ord: u16) -> Result<StartupFra
     Ok(StartupFrame { enhanced: Some(word), ..frame })
 }
 
+/// The usual Request, with these read depths.
+fn with_depths(t: &Trial<'_>, ird: u16, ord: u16) -> Result<StartupFrame, Stop> {
+    enhanced(t, &Vec::from_iter(t.config.rtr.iter()), ird, ord)
+}
+
 /// Sends a Request, changed as told, and returns the Reply.
 fn ask(
     t: &mut Trial<'_>,
@@ -200,24 +205,24 @@ fn negotiation(suite: &mut Suite) {
         });
     }
     suite.must("6581/10/enhanced-reply", "answers an enhanced Request with an enhanced Reply", |t| {
-        answer(t, &enhanced(t, &[Rtr::Read], 4, 4)?).map(drop)
+        answer(t, &with_depths(t, 4, 4)?).map(drop)
     });
     for (ird, ord) in [(0, 1), (1, 8), (8, 1)] {
         suite.must(
             format!("6581/9.1/ird-{ird}-ord-{ord}"),
             format!("keeps its ORD within an IRD of {ird}"),
             move |t| {
-                let word = answer(t, &enhanced(t, &[Rtr::Read], ird, ord)?)?;
+                let word = answer(t, &with_depths(t, ird, ord)?)?;
                 require(word.ord <= ird, format_args!("an ORD of at most {ird}"), word.ord)
             },
         );
     }
     suite.must("6581/9.1/unnegotiated-ord", "answers an ORD of 0x3fff with an IRD of 0x3fff", |t| {
-        let word = answer(t, &enhanced(t, &[Rtr::Read], 4, Enhanced::UNNEGOTIATED)?)?;
+        let word = answer(t, &with_depths(t, 4, Enhanced::UNNEGOTIATED)?)?;
         require(word.ird == Enhanced::UNNEGOTIATED, "IRD 16383", word.ird)
     });
     suite.must("6581/9.1/unnegotiated-ird", "answers an IRD of 0x3fff with an ORD of 0x3fff", |t| {
-        let word = answer(t, &enhanced(t, &[Rtr::Read], Enhanced::UNNEGOTIATED, 1)?)?;
+        let word = answer(t, &with_depths(t, Enhanced::UNNEGOTIATED, 1)?)?;
         require(word.ord == Enhanced::UNNEGOTIATED, "ORD 16383", word.ord)
     });
     let offers: [(&str, &[Rtr]); 5] = [
