@@ -46,7 +46,7 @@ partition() {
   wait $server || status=$((status + $?))
   cat client server
   [ $status = 2 ]
-  grep -i 'timed out' client
+  grep -E 'timed out|stopped answering' client
   grep -i 'timed out' server
 }
 

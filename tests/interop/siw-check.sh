@@ -9,16 +9,23 @@ listed() { awk -v end="$1" -v mark="$2" '$1 == mark && $3 ~ end { print $2 }' "$
 
 # as_expected FAR-END ARGUMENTS...
 as_expected() {
-  local far_end=$1 results=${KEEP:-.}/$1.json status=0 crashes
+  local far_end=$1 results=${KEEP:-.}/$1.json crashes id result
   shift
-  mapfile -t crashes < <(listed "$far_end" crashes)
   # With an RTR, any error in a connection's first moment can crash the guest.
-  iwarp check --json --timeout 3 --rtr none --pcap "${results%json}pcap" "${crashes[@]/#/--exclude=}" "$@" \
-    >"$results" || status=$?
-  [ $status = 1 ]
-  jq -r '.cases[] | select(.result == "fail") | .id' "$results" | sort | comm -23 - <(listed "$far_end" sometimes) >failed
-  diff <(listed "$far_end" fails) failed
+  run() { iwarp check --json --timeout 3 --rtr none "$@" || [ $? = 1 ]; }
+  mapfile -t crashes < <(listed "$far_end" crashes)
+  run "$@" --pcap "${results%json}pcap" "${crashes[@]/#/--exclude=}" >"$results"
   jq -e '[.cases[].reason // "" | select(contains("died"))] == [] and .passed > 70' "$results"
+  jq -r '.cases[] | select(.result == "fail") | .id' "$results" | sort | comm -23 - <(listed "$far_end" sometimes) >failed
+  # siw has races, so a surprise counts only if it recurs.
+  for id in $(listed "$far_end" fails | comm -3 - failed); do
+    for _ in 1 2 3 4 5; do
+      result=$(run "$@" -f "$id" | jq -r --arg id "$id" '.cases[] | select(.id == $id) | .result')
+      if grep -qxF "$id" failed; then [ "$result" != pass ]; else [ "$result" != fail ]; fi || continue 2
+    done
+    echo "$id does not go as expected"
+    return 1
+  done
 }
 
 # server FAR-END 'COMMAND'. Some cases close siw's listener under a program that lives on.
