@@ -24,8 +24,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 IWARP = str(ROOT / "target/release/iwarp")
-PACKAGES = "ucx-utils libfabric-bin perftest iproute2 tshark"
+PACKAGES = "ucx-utils libfabric-bin perftest iproute2 procps tshark"
 UCX = "env UCX_TLS=tcp UCX_TCP_TX_SEG_SIZE=256k UCX_TCP_RX_SEG_SIZE=256k UCX_NET_DEVICES=lo ucx_perftest"
+# BBR paces with timers, which at times halves plain TCP. A namespace may always choose Reno.
+RENO = "sysctl -q net.ipv4.tcp_congestion_control=reno"
 FAR_HOST = "198.18.1.2"
 MIB = 1 << 20
 
@@ -74,6 +76,7 @@ def far_host() -> Iterator[str]:
     with subprocess.Popen(["unshare", "--net", "sh", "-c", "echo; exec sleep 600"], stdout=subprocess.PIPE) as holder:
         assert holder.stdout and holder.stdout.readline()
         there = f"nsenter -t {holder.pid} -n"
+        run(f"{there} {RENO}")
         run(f"ip link add near type veth peer name far netns {holder.pid}")
         for prefix, name, address in (("", "near", "198.18.1.1"), (there, "far", FAR_HOST)):
             run(f"{prefix} ip addr add {address}/24 dev {name}")
@@ -235,6 +238,7 @@ def main() -> None:
         # Some rivals listen on every address.
         os.execvp("unshare", ["unshare", "--net", sys.executable, __file__, "--inside", *sys.argv[1:]])
     run("ip link set lo up")
+    run(RENO)
 
     samples: list[list[Figures]] = [[] for _ in table]
     for number in range(args.rounds):
