@@ -186,7 +186,11 @@ def rows(seconds: float) -> tuple[list[Row], Callable[[], None]]:
         return Row("rate", f"{operation}, 64 B, 128 deep", "M/s", "iwarp", "UCX", 10, measure)
 
     def crowd() -> Figures:
-        return latency("--idle 9999") | {"alone": latency()["iwarp"], "16 KiB": 16384, "1%": 1}
+        return latency("--idle 9999") | {"alone": latency("--idle 0")["iwarp"], "16 KiB": 16384, "1%": 1}
+
+    def send_lat() -> Figures:
+        # Not the figure from earlier in the round: the machine's speed drifts.
+        return perf.__wrapped__("send-lat -s 64", "p50_us") | perftest("ib_send_lat -s 64 -n 100000", 4)
 
     ping, many, idle = "Send, 64 B, polling", "Write, 64 KiB, 1,000 queue pairs", "9,999 idle queue pairs"
     table = [
@@ -207,8 +211,7 @@ def rows(seconds: float) -> tuple[list[Row], Callable[[], None]]:
         Row("register", "Register and revoke 1 GiB", "ns", "1GiB", "4KiB", 1.1, registration),
         Row("verbs", "ib_write_bw, 64 KiB", "Gb/s", "perftest", "iwarp", 0.9,
             lambda: bandwidth("write-bw") | perftest(f"ib_write_bw --report_gbits -N -n {int(80000 * seconds)}", 3)),
-        Row("verbs", "ib_send_lat, 64 B", "us", "perftest", "iwarp", 1.1,
-            lambda: latency() | perftest("ib_send_lat -s 64 -n 100000", 4)),
+        Row("verbs", "ib_send_lat, 64 B", "us", "perftest", "iwarp", 1.1, send_lat),
         Row("copy", "rdma-copy, 1 GiB", "Gb/s", "iwarp", "TCP", 0.85, lambda: file_copy(1)),
         Row("copy", "rdma-copy, 4 queue pairs", "Gb/s", "iwarp", "TCP", 0.85, lambda: file_copy(4)),
         Row("kv", "rdma-kv, get of 64 B by fetching", "us", "fetch", "Send and Receive", None, lambda: key_value(64)),

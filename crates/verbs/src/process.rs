@@ -28,6 +28,7 @@ pub(crate) struct Process {
     pub(crate) options: ConnectionOptions,
     /// The objects that events and `rdma_conn_param` name by number: the low half of their id.
     pub(crate) objects: Mutex<HashMap<u32, Registered>>,
+    pub(crate) queues: Mutex<Vec<Weak<crate::ibv::idle::Watched>>>,
 }
 
 #[derive(Clone)]
@@ -83,8 +84,13 @@ fn start() -> Result<&'static Process> {
         let _inside = handle.enter();
         device.build()?
     };
-    let process =
-        Box::leak(Box::new(Process { device, runtime: handle, options, objects: Mutex::default() }));
+    let process = Box::leak(Box::new(Process {
+        device,
+        runtime: handle,
+        options,
+        objects: Mutex::default(),
+        queues: Mutex::default(),
+    }));
     process.runtime.spawn(relay(process, process.device.events()));
     Ok(process)
 }

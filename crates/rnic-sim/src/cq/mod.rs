@@ -100,7 +100,8 @@ impl CompletionQueue {
         taken
     }
 
-    /// Appends up to `max` completions that are there now to `into`, and returns how many.
+    /// Appends up to `max` completions that are there now to `into`, and returns how many. With a `max`
+    /// of 0 it only moves bytes.
     #[inline]
     pub fn poll_into(&self, into: &mut Vec<Completion>, max: usize) -> usize {
         self.take(max, Caller::Poller, |completion| into.push(completion))

@@ -7,6 +7,7 @@ use std::task::{Wake, Waker};
 use rnic_sim::{Cause, Completion, CompletionKind, CompletionQueue, Error, Notify};
 
 use super::device::Registration;
+use super::idle::Spinner;
 use super::{Users, extended};
 use crate::abi::*;
 use crate::channel::{Channel, Source};
@@ -22,7 +23,7 @@ pub(crate) type Cq = Object<ibv_cq_ex, CqState>;
 pub(crate) struct CqState {
     pub(super) cq: CompletionQueue,
     /// Completions that have left the queue, and that the program has yet to see.
-    taken: Mutex<Vec<Completion>>,
+    taken: Mutex<(Vec<Completion>, Spinner)>,
     /// What the extended interface is looking at.
     pub(super) current: Mutex<ibv_wc>,
     events: Arc<Source<usize>>,
@@ -43,9 +44,9 @@ impl Wake for Notifier {
 impl CqState {
     #[inline]
     pub(super) fn poll(&self, out: &mut [MaybeUninit<ibv_wc>]) -> usize {
-        let mut taken = lock(&self.taken);
+        let (taken, spinner) = &mut *lock(&self.taken);
         if taken.is_empty() {
-            self.cq.poll_into(&mut taken, out.len());
+            spinner.after_poll(self.cq.poll_into(taken, out.len()));
         }
         let count = taken.len().min(out.len());
         out.iter_mut()
@@ -56,8 +57,8 @@ impl CqState {
 
     /// Drops the completions of a queue pair that has been destroyed, whose ids may be dangling pointers.
     pub(super) fn forget(&self, qp: u64) {
-        let mut taken = lock(&self.taken);
-        self.cq.poll_into(&mut taken, usize::MAX);
+        let (taken, _) = &mut *lock(&self.taken);
+        self.cq.poll_into(taken, usize::MAX);
         taken.retain(|completion| completion.qp != qp);
     }
 }
@@ -145,8 +146,8 @@ pub(crate) fn create(
     let (queue, users) = channel.get().ok().map(|channel| channel.inner.clone()).unzip();
     let state = CqState {
         registration: Registration::new(context, cq.id() as u32)?,
+        taken: Mutex::new((Vec::new(), Spinner::new(&cq)?)),
         cq,
-        taken: Mutex::default(),
         current: Mutex::default(),
         events: Source::new(queue),
         waker: Default::default(),

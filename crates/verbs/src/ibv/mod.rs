@@ -3,6 +3,7 @@
 pub(crate) mod cq;
 pub(crate) mod device;
 mod extended;
+pub(crate) mod idle;
 pub(crate) mod memory;
 mod names;
 mod post;
