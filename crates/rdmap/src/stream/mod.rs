@@ -342,7 +342,7 @@ impl<W: crate::Buffer> Stream<W> {
     /// follows them. So it does if requests are left unsent, or the peer would see a clean close.
     pub fn abort(&mut self, host: &mut impl Host<Work = W>, cause: Option<Cause>) {
         if !self.ended {
-            let unsent = self.send_queue.has_unsent().then_some(Cause::LOCAL_CATASTROPHIC);
+            let unsent = (self.send_queue.unsent() > 0).then_some(Cause::LOCAL_CATASTROPHIC);
             self.terminate_to_send = cause.or(unsent).map(Terminate::new);
             self.end(host, Ending::Aborted);
         }

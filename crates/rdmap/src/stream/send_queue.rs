@@ -122,8 +122,10 @@ impl<W> SendQueue<W> {
         self.first + self.next + self.bytes_read
     }
 
-    pub(super) fn has_unsent(&self) -> bool {
-        self.next < self.limit
+    /// How many requests have not been framed whole.
+    #[inline]
+    pub(super) fn unsent(&self) -> u64 {
+        self.limit - self.next
     }
 
     /// Whether all that came in time has been sent and answered.

@@ -19,6 +19,9 @@ const TURN: usize = 256 * 1024;
 pub(super) const MAX_BATCH: usize = TURN + 66 * 1024;
 /// Payloads from this size on go from the user's memory. Smaller ones are cheaper copied together.
 const LEND_FROM: usize = 16 * 1024;
+/// So are whole messages below this size, if they have others to share a system call with. That doubles
+/// the rate of 16 KiB messages, and gains nothing at 100 KiB.
+const SHARE_BELOW: usize = 96 * 1024;
 const MAX_LENT: usize = TURN / LEND_FROM + 1;
 /// A message up to this size is framed by the MSS last seen, which saves a system call.
 const TRUST_MSS_UP_TO: usize = 512;
@@ -235,6 +238,8 @@ impl<W: Buffer> Stream<W> {
             self.mulpdu =
                 self.negotiated.send.mulpdu(self.config.fpdu_size.unwrap_or_else(|| turn.transport.mss()));
         }
+        let company = !turn.batch.is_empty() || !self.responses.is_empty() || self.send_queue.unsent() > 1;
+        let lend = !(company && remaining.end < SHARE_BELOW);
         let (outbox, segmenter) = (&mut self.outbox, &mut outgoing.segmenter);
         let mut cutter =
             Cutter { outbox, turn, segmenter, mulpdu: self.mulpdu, one: self.config.align_fpdus };
@@ -243,7 +248,7 @@ impl<W: Buffer> Stream<W> {
             _ if remaining.is_empty() => cutter.cut(&[], false),
             Source::Request => {
                 let entry = self.send_queue.current();
-                let framed = match entry.work.read(remaining.start, |bytes| cutter.cut(bytes, true)) {
+                let framed = match entry.work.read(remaining.start, |bytes| cutter.cut(bytes, lend)) {
                     Some(0) => cutter.gather(&entry.work),
                     framed => framed,
                 };
@@ -256,7 +261,7 @@ impl<W: Buffer> Stream<W> {
             Source::Response(request, origin) => {
                 let (rest, crc) = (request.after(remaining.start as u32), self.negotiated.send.crc);
                 host.read_tagged(rest.source, remaining.len(), |bytes, steady| {
-                    cutter.cut(bytes, steady || !crc)
+                    cutter.cut(bytes, lend && (steady || !crc))
                 })
                 .map_err(|error| origin.read_fault(error.in_request(), &rest))?
             }
@@ -346,10 +351,8 @@ struct Cutter<'a, 'b, T> {
 impl<T: Transport> Cutter<'_, '_, T> {
     /// Frames the segments that lie wholly in `bytes`, the message from its first unsent byte on.
     #[inline]
-    fn cut(&mut self, mut bytes: &[u8], steady: bool) -> u64 {
-        if steady
-            && self.segmenter.next_len(self.mulpdu) >= LEND_FROM
-            && !self.outbox.encoder.framing().markers
+    fn cut(&mut self, mut bytes: &[u8], lend: bool) -> u64 {
+        if lend && self.segmenter.next_len(self.mulpdu) >= LEND_FROM && !self.outbox.encoder.framing().markers
         {
             return self.lend(bytes);
         }

@@ -177,11 +177,14 @@ impl CompletionQueue {
     #[inline]
     fn take(&self, max: usize, caller: Caller, mut sink: impl FnMut(Completion)) -> usize {
         let (count, armed) = self.0.ring.take(max, &mut sink);
-        if count > 0 {
-            return count;
-        }
         // Whoever armed the queue may stop polling at any moment.
         let caller = if armed { Caller::Passer } else { caller };
+        if count > 0 {
+            if caller == Caller::Poller {
+                self.0.reactors.iter().for_each(|reactor| reactor.note_poller());
+            }
+            return count;
+        }
         let moved = self.0.reactors.iter().fold(false, |moved, reactor| reactor.turn(caller) | moved);
         if moved { self.0.ring.take(max, sink).0 } else { 0 }
     }

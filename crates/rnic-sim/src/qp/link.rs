@@ -17,8 +17,8 @@ use crate::work::Work;
 const BURST_GAP: Duration = Duration::from_micros(2);
 /// The first posts of a burst go at once, so that a Write and the Send that announces it never wait.
 const UNDELAYED_POSTS: u8 = 2;
-/// A burst is sent once it has this many bytes, beyond which waiting saves little.
-const BURST_BYTES: usize = 32 * 1024;
+/// A burst is sent once it has this many bytes, beyond which waiting saves little: a whole turn.
+const BURST_BYTES: usize = 256 * 1024;
 /// About what framing adds to a small message.
 const FRAMING_BYTES: usize = 24;
 /// A stream that holds more spare memory than this gives it back after an idle period.

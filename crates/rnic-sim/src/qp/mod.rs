@@ -156,7 +156,7 @@ impl QueuePair {
         cm::connect(&self.0, cm::Route::Stream(stream), options)
     }
 
-    /// Posts a request. On an idle queue it goes out at once; the small requests of a burst wait for
+    /// Posts a request. On an idle queue it goes out at once; the later requests of a burst wait for
     /// the next poll, or a few milliseconds at most, and then share a system call.
     #[inline]
     pub fn post_send(&self, request: SendRequest) -> Result<(), Refused<SendRequest>> {

@@ -137,6 +137,12 @@ impl Reactor {
         accepted
     }
 
+    /// A poller that always finds completions takes no turn, but will still come for its bursts.
+    #[inline]
+    pub(crate) fn note_poller(&self) {
+        self.duty.note_poller();
+    }
+
     /// The caller is about to wait without moving bytes, so the task must.
     pub(crate) fn hand_over(&self) {
         self.flush();

@@ -45,10 +45,15 @@ impl Duty {
     pub(super) fn count_poll(&self) {
         let polls = self.polls.load(Relaxed).wrapping_add(1);
         self.polls.store(polls, Relaxed);
-        self.polling.store(true, Relaxed);
+        self.note_poller();
         if polls.is_multiple_of(ANNOUNCE_EVERY) && !self.standing_by.load(Relaxed) {
             self.bell.notify_one();
         }
+    }
+
+    #[inline]
+    pub(super) fn note_poller(&self) {
+        self.polling.store(true, Relaxed);
     }
 
     /// Puts the task back on duty if it stands by.
