@@ -93,7 +93,8 @@ static void connect_both(void)
 	struct ibv_qp_init_attr attr = { NULL, server_cq, server_cq, srq, { 4, 0, 1, 0, 0 }, IBV_QPT_RC, 1 };
 	CHECK(!rdma_create_qp(server, pd, &attr));
 	CHECK(!rdma_accept(server, &(struct rdma_conn_param){ .responder_resources = 5, .rnr_retry_count = 7 }));
-	CHECK(expect(RDMA_CM_EVENT_ESTABLISHED) == server && expect(RDMA_CM_EVENT_ESTABLISHED) == client);
+	struct rdma_cm_id *first = expect(RDMA_CM_EVENT_ESTABLISHED);
+	CHECK((first == server || first == client) && expect(RDMA_CM_EVENT_ESTABLISHED) == (first == server ? client : server));
 }
 
 static void atomics(void)

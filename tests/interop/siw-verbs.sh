@@ -3,24 +3,23 @@
 # shellcheck source=tests/interop/lib.sh
 . "$(dirname "$0")/lib.sh"
 
+# The emulated guest is slow enough for our close to overtake it: siw then fails a Send that has arrived,
+# or drops a reject that it has not read yet. So our first FIN is lost, and TCP repeats it 200 ms later.
+nft 'table inet slow_close {
+  set seen { type inet_service . inet_service; flags dynamic; }
+  chain output {
+    type filter hook output priority 0
+    tcp flags & fin == fin tcp sport . tcp dport != @seen add @seen { tcp sport . tcp dport } drop
+  }
+}'
+
 # Each of these takes the server's side.
 operations() { pair "$1" "operations server $2 $port $3" "$(other "$1")" "operations client $2 $port $3" passed; }
 rping_() { pair "$1" "rping -s -a $(address "$1") -p $port -C 5 -V" "$(other "$1")" "rping -c -a $(address "$1") -p $port -C 5 -V -v" rdma-ping-4; }
 ucmatose_() { pair "$1" "ucmatose -b $(address "$1") -p $port -c 3" "$(other "$1")" "ucmatose -s $(address "$1") -p $port -c 3" 'return status 0'; }
-perftest_once() {
+perftest() {
   local flags="-R -F -n 100 -s 4096 -p $port"
   pair "$1" "$2 $flags --source_ip $(address "$1")" "$(other "$1")" "$2 $flags $(address "$1")" '^ 4096 +100 '
-}
-# When our close overtakes its slow processor, siw gives its last Send status 2 though it arrived.
-perftest() {
-  for _ in 1 2 3; do
-    perftest_once "$@" >attempt 2>&1 &
-    if wait $!; then return; fi
-    cat attempt
-    grep -q 'Bad wc status 2' attempt
-    port=$((port + 1000))
-  done
-  return 1
 }
 
 # The client Writes to an STag that does not exist; both ends must learn of it.

@@ -148,6 +148,8 @@ fn options() -> Result<ConnectionOptions> {
         .answer_port_mapper(port_mapper)
         // perftest and qperf tell their clients to connect before they listen, and count on a slow kernel.
         .listener_wait(Duration::from_secs(1))
+        // qperf leaves Sends that its peer will never receive, and expects the disconnect within 5 s.
+        .close_timeout(Duration::from_secs(2))
         // librdmacm allows 255 bytes, so the program has chosen.
         .long_private_data(true))
 }
