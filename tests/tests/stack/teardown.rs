@@ -200,13 +200,15 @@ fn a_close_goes_on_while_the_transport_drains() {
 
 #[test]
 fn a_close_that_times_out_also_ends_a_peer_that_waits_for_a_receive() {
-    let (client, server) = Endpoint::pair_with(
-        &defaults().close_timeout(Duration::from_millis(50)),
-        &defaults().receive_wait(Duration::MAX),
-    );
-    client.round_trip();
-    client.run(SendRequest::send(0, "never received"));
-    client.qp.disconnect();
-    assert!(matches!(client.failure(), Error::TimedOut(Stage::Close)));
-    assert!(matches!(server.failure(), Error::Io(_)));
+    for end in [rnic_sim::QueuePair::disconnect, rnic_sim::QueuePair::abort] {
+        let (client, server) = Endpoint::pair_with(
+            &defaults().close_timeout(Duration::from_millis(50)),
+            &defaults().receive_wait(Duration::MAX),
+        );
+        client.round_trip();
+        client.run(SendRequest::send(0, "never received"));
+        end(&client.qp);
+        assert!(matches!(client.failure(), Error::TimedOut(Stage::Close) | Error::Aborted));
+        assert!(matches!(server.failure(), Error::Io(_)));
+    }
 }

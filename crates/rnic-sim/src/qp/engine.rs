@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use iwarp_rdmap::{Host as _, Stream, Unfinished};
 use rustix::event::epoll::EventFlags;
@@ -19,7 +19,7 @@ use crate::socket::Socket;
 use crate::sync::{AtomicUsize, Mutex, MutexGuard};
 use crate::work::Work;
 use crate::{
-    Cause, CompletionQueue, ConnectionInfo, Device, Error, Event, RecvRequest, Refused, SendRequest, Stage,
+    Cause, CompletionQueue, ConnectionInfo, Device, Error, Event, RecvRequest, Refused, SendRequest,
 };
 
 pub(crate) struct Engine {
@@ -368,10 +368,6 @@ impl Engine {
         if let Some(link) = state.link.take() {
             // Closing is not enough if the application holds a duplicate of the descriptor.
             let _ = self.reactor.watch(self.id, &link.socket, link.interest, EventFlags::empty());
-            if let Some(Error::TimedOut(Stage::Close)) = state.queues.ending {
-                // A peer that has stopped reading would never get to our FIN, but it sees a reset.
-                let _ = link.socket.options().set_linger(Some(Duration::ZERO));
-            }
             state.counters = link.counters();
             drop(link);
             self.reactor.leave(self.id);

@@ -136,7 +136,12 @@ impl Link {
     }
 
     pub(super) fn expire(&mut self, host: &mut Host<'_>) {
+        let finished = self.stream.is_finished();
         self.stream.expire(host, crate::sys::unacknowledged(self.socket.as_fd()));
+        if self.stream.is_finished() && !finished {
+            // Time ran out. A peer that has stopped reading would never get to our FIN, but it sees a reset.
+            let _ = self.socket.options().set_linger(Some(Duration::ZERO));
+        }
         if let Some((_, bytes)) = self.idle_check.take_if(|(at, _)| *at <= Instant::now())
             && bytes == self.bytes_moved()
         {
