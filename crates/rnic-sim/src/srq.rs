@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::{fmt, mem};
 
-use crate::cq::Slots;
+use crate::cq::{Slots, claim};
 use crate::device::{LIMITS, next_id};
 use crate::qp::Engine;
 use crate::sync::Mutex;
@@ -68,11 +68,11 @@ impl SharedReceiveQueue {
     #[expect(clippy::result_large_err, reason = "a refusal returns the request, and must not allocate")]
     pub fn post_recv(&self, request: RecvRequest) -> Result<(), Refused<RecvRequest>> {
         let mut state = self.0.state.lock();
-        let room = if self.0.slots.load(Relaxed) < self.0.depth { Ok(()) } else { Err(Error::QueueFull) };
-        if let Err(error) = request.0.buffer.check(self.0.pd.0.id, true).and(room) {
+        let checked = request.0.buffer.check(self.0.pd.0.id, true);
+        if let Err(error) = checked.and_then(|()| claim(&self.0.slots, self.0.depth)) {
             return Err(Refused { error, request });
         }
-        self.0.slots.fetch_add(1, Relaxed);
+
         state.receives.push_back(request.0);
         let waiting = mem::take(&mut state.waiting);
         drop(state);

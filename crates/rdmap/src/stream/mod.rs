@@ -374,7 +374,6 @@ impl<W: crate::Buffer> Stream<W> {
         }
         if let Some((_, mark)) = self.close_deadline.take_if(|(at, _)| *at <= now) {
             // A slow link may take long over what the transport already has. The count must keep falling.
-
             let draining = (1..std::mem::replace(&mut self.last_held, held)).contains(&held);
             match !self.ended && (draining || self.close_progress() != mark) {
                 true => self.start_close_timer(now),

@@ -163,7 +163,8 @@ impl ConnectionOptions {
         self
     }
 
-    /// How long a graceful close may go without progress; noticing that can take as long again. The default is 10 s.
+    /// How long a graceful close may go without progress; noticing that can take as long again. The
+    /// default is 10 s.
     pub fn close_timeout(mut self, timeout: Duration) -> Self {
         self.stream.close_timeout = timeout;
         self

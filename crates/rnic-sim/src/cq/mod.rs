@@ -10,8 +10,8 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-pub(crate) use self::ring::Slots;
 use self::ring::{Ring, Room};
+pub(crate) use self::ring::{Slots, claim};
 use self::sleeper::Sleeper;
 use crate::device::{LIMITS, next_id};
 use crate::reactor::{Caller, Reactor};

@@ -11,6 +11,16 @@ use crate::{Completion, Notify};
 /// How many requests of one work queue are posted or wait to be taken from the completion queue.
 pub(crate) type Slots = Arc<AtomicUsize>;
 
+/// Takes a slot. Only the holder of the work queue's lock adds, so checking first is safe.
+#[inline]
+pub(crate) fn claim(slots: &Slots, depth: usize) -> Result<(), crate::Error> {
+    if slots.load(Relaxed) >= depth {
+        return Err(crate::Error::QueueFull);
+    }
+    slots.fetch_add(1, Relaxed);
+    Ok(())
+}
+
 #[derive(Default)]
 pub(super) struct Ring(Mutex<State>);
 

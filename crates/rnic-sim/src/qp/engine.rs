@@ -12,7 +12,7 @@ use tracing::debug;
 use super::host::{Host, Queues};
 use super::link::Link;
 use super::{QpBuilder, QpCounters, QpState};
-use crate::cq::Slots;
+use crate::cq::{Slots, claim};
 use crate::pending::Task;
 use crate::reactor::Reactor;
 use crate::socket::Socket;
@@ -411,14 +411,4 @@ impl Engine {
 fn exchange(link: &mut Link, host: &mut Host<'_>) {
     link.receive(host);
     link.transmit(host);
-}
-
-/// Takes a slot. Only the holder of the queue pair's lock adds, so checking first is safe.
-#[inline]
-fn claim(slots: &Slots, depth: usize) -> Result<(), Error> {
-    if slots.load(Relaxed) >= depth {
-        return Err(Error::QueueFull);
-    }
-    slots.fetch_add(1, Relaxed);
-    Ok(())
 }
