@@ -1,6 +1,6 @@
 //! Finds and verifies FPDUs in a byte stream.
 
-use crate::crc::crc32c;
+use crate::crc32c;
 use crate::framing::{CRC_LEN, Framing, LENGTH_LEN, Layout, MARKER_LEN, pad_len};
 
 /// Follows one direction of a connection. It holds no bytes: the caller shows it the stream from the

@@ -1,6 +1,7 @@
 //! Turns ULPDUs into FPDUs.
 
-use crate::crc::{crc32c, crc32c_of_parts};
+use iwarp_crc::{crc32c, crc32c_of_parts};
+
 use crate::framing::{Framing, Layout, pad_len};
 
 /// Frames one direction of a connection.
@@ -67,7 +68,7 @@ impl Encoder {
         let gap = out.len();
         out.extend_from_slice(&[0; 3][..pad_len(ulpdu_len)]);
         let crc =
-            if self.framing.crc { crc32c_of_parts([&out[start..gap], payload, &out[gap..]]) } else { 0 };
+            if self.framing.crc { crc32c_of_parts(&[&out[start..gap], payload, &out[gap..]]) } else { 0 };
         out.extend_from_slice(&crc.to_le_bytes());
         self.offset += (out.len() - start + payload.len()) as u64;
         gap

@@ -21,7 +21,6 @@
 //! ```
 #![forbid(unsafe_code)]
 
-mod crc;
 mod decoder;
 mod encoder;
 mod framing;
@@ -29,11 +28,11 @@ mod negotiate;
 pub mod portmap;
 mod startup;
 
-pub use crc::crc32c;
 pub use decoder::{Decoder, Fpdu, FpduError};
 pub use encoder::{Encoder, FpduWriter};
 pub use framing::{
     CRC_LEN, Framing, LENGTH_LEN, MARKER_INTERVAL, MARKER_LEN, MAX_MULPDU, MIN_MULPDU, pad_len,
 };
+pub use iwarp_crc::crc32c;
 pub use negotiate::{Config, MAX_READ_DEPTH, Negotiated, NegotiationError, SAFE_PRIVATE_DATA};
 pub use startup::{Enhanced, MAX_PRIVATE_DATA, Role, Rtr, RtrSet, StartupError, StartupFrame};
