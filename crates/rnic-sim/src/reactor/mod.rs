@@ -159,18 +159,23 @@ impl Reactor {
     /// Gives each queue pair that is ready one bounded turn. Returns whether any was.
     #[inline]
     pub(crate) fn turn(&self, caller: Caller) -> bool {
-        let mut moved = self.flush();
         if caller == Caller::Poller {
-            self.duty.count_poll();
-            if let Some((engine, ask)) = self.hot_engine() {
-                let bytes = engine.try_turn();
-                moved |= bytes > 0;
-                if !ask && bytes < LONG_TURN {
-                    return moved;
-                }
+            return self.duty.poll(|| self.poll());
+        }
+        let flushed = self.flush();
+        self.hot.lock().cool();
+        self.serve_ready() | flushed
+    }
+
+    #[inline]
+    fn poll(&self) -> bool {
+        let mut moved = self.flush();
+        if let Some((engine, ask)) = self.hot_engine() {
+            let bytes = engine.try_turn();
+            moved |= bytes > 0;
+            if !ask && bytes < LONG_TURN {
+                return moved;
             }
-        } else {
-            self.hot.lock().cool();
         }
         self.serve_ready() | moved
     }

@@ -28,6 +28,10 @@ const ANNOUNCE_EVERY: usize = 64;
 pub(super) struct Duty {
     /// Empty polls since the task last looked. Lost updates do no harm.
     polls: AtomicUsize,
+    /// The last poll moved bytes.
+    busy: AtomicBool,
+    /// Another is under way after it. Such polls are long, so their count alone would not show the poller.
+    mid_poll: AtomicBool,
     /// Threads asleep on the reactor's descriptor.
     sleepers: AtomicUsize,
     standing_by: AtomicBool,
@@ -41,14 +45,20 @@ pub(super) struct Duty {
 }
 
 impl Duty {
+    /// Runs a poller's `turn`, which says whether it moved bytes.
     #[inline]
-    pub(super) fn count_poll(&self) {
+    pub(super) fn poll(&self, turn: impl FnOnce() -> bool) -> bool {
         let polls = self.polls.load(Relaxed).wrapping_add(1);
         self.polls.store(polls, Relaxed);
         self.note_poller();
         if polls.is_multiple_of(ANNOUNCE_EVERY) && !self.standing_by.load(Relaxed) {
             self.bell.notify_one();
         }
+        self.mid_poll.store(self.busy.load(Relaxed), Relaxed);
+        let _end = MidPoll(self);
+        let moved = turn();
+        self.busy.store(moved, Relaxed);
+        moved
     }
 
     #[inline]
@@ -97,11 +107,25 @@ impl Duty {
     }
 
     fn is_attended(&self) -> bool {
-        self.has_sleeper() || self.polls.load(Relaxed) >= ATTENDING || self.bursting.load(Relaxed)
+        self.has_sleeper() || self.has_poller() || self.bursting.load(Relaxed)
+    }
+
+    fn has_poller(&self) -> bool {
+        self.polls.load(SeqCst) >= ATTENDING || self.mid_poll.load(Relaxed)
     }
 
     fn has_sleeper(&self) -> bool {
         self.sleepers.load(SeqCst) > 0
+    }
+}
+
+/// Ends a poll even if a waker panics in it, or the task would stand by for good.
+struct MidPoll<'a>(&'a Duty);
+
+impl Drop for MidPoll<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.mid_poll.store(false, Relaxed);
     }
 }
 
@@ -182,7 +206,7 @@ impl Shift {
             let _ = tokio::time::timeout(wait, duty.bell.notified()).await;
             wait = (wait * 2).min(LOOKS.1);
             let bursting = duty.bursting.swap(false, Relaxed);
-            if duty.polls.load(SeqCst) >= ATTENDING {
+            if duty.has_poller() {
                 continue;
             }
             duty.parked.store(true, SeqCst);
