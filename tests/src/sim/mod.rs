@@ -61,7 +61,7 @@ impl End {
                 self.stream.receive(&mut self.host, wire, scratch);
             }
             if self.stream.wants_write() {
-                self.stream.transmit(&mut self.host, wire, scratch);
+                self.stream.transmit(&mut self.host, wire, scratch, 256 * 1024);
             }
         });
         assert!(self.stream.spare_capacity() < BUFFER_BOUND);

@@ -110,7 +110,7 @@ pub struct Scratch {
 
 impl Default for Scratch {
     fn default() -> Self {
-        Self { staging: vec![0; receive::STAGING_LEN].into(), batch: Vec::with_capacity(transmit::MAX_BATCH) }
+        Self { staging: vec![0; receive::STAGING_LEN].into(), batch: Vec::new() }
     }
 }
 

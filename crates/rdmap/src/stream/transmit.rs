@@ -12,17 +12,13 @@ use super::{Half, Origin, Response, Scratch, Stream};
 use crate::host::{Buffer, Ending, Host, Operation, Transport};
 use crate::{AtomicRequest, AtomicResponse, Opcode, ReadRequest, RemoteAddress};
 
-/// A call stops framing after this many bytes, so that other streams get their turn.
-const TURN: usize = 256 * 1024;
-/// The most that a call frames, and so the most that waits in the outbox: a turn, and the FPDU that
-/// crosses its end.
-pub(super) const MAX_BATCH: usize = TURN + 66 * 1024;
 /// Payloads from this size on go from the user's memory. Smaller ones are cheaper copied together.
 const LEND_FROM: usize = 16 * 1024;
 /// So are whole messages below this size, if they have others to share a system call with. That doubles
 /// the rate of 16 KiB messages, and gains nothing at 100 KiB.
 const SHARE_BELOW: usize = 96 * 1024;
-const MAX_LENT: usize = TURN / LEND_FROM + 1;
+/// The most payloads in one write: 1 MiB of the largest.
+const MAX_LENT: usize = 17;
 /// A message up to this size is framed by the MSS last seen, which saves a system call.
 const TRUST_MSS_UP_TO: usize = 512;
 
@@ -61,18 +57,20 @@ struct Turn<'a, T> {
 }
 
 impl<W: Buffer> Stream<W> {
-    /// Sends what can be sent, for one bounded turn, and completes what TCP has taken.
+    /// Sends what can be sent, and completes what TCP has taken. It frames `budget` bytes at most, and the
+    /// rest of the FPDU that crosses that mark. What TCP refuses of those stays in the stream's memory.
     pub fn transmit(
         &mut self,
         host: &mut impl Host<Work = W>,
         transport: &mut impl Transport,
         scratch: &mut Scratch,
+        budget: usize,
     ) {
         if self.output == Half::Closed {
             return;
         }
         self.outbox.retry(transport);
-        let end = self.outbox.encoder.offset() + TURN as u64;
+        let end = self.outbox.encoder.offset().saturating_add(budget as u64);
         let mut turn = Turn { transport, batch: &mut scratch.batch, end, asked_mss: false };
         while self.outbox.is_clear() && self.outbox.encoder.offset() < end && self.has_message() {
             if let Err(ending) = self.frame(host, &mut turn) {

@@ -105,8 +105,8 @@ impl Engine {
         let mut state = self.lock();
         self.enqueue(&mut state, request)?;
         let State { link: Some(link), queues, .. } = &mut *state else { return Ok(()) };
-        // A blocked socket is watched by epoll, and trying it again now would be wasted.
-        if !link.stream.is_blocked()
+        // Earlier requests are waiting for their turn or for room, and this one will follow them.
+        if !link.interest.contains(EventFlags::OUT)
             && link.send_or_defer(&mut Host::new(self, queues), len, || self.reactor.defer(self))
         {
             self.settle(&mut state);

@@ -36,6 +36,11 @@ impl<'a> Host<'a> {
     }
 
     #[inline]
+    pub(super) fn qp(&self) -> u64 {
+        self.engine.id
+    }
+
+    #[inline]
     fn grant(&mut self, stag: Stag) -> Result<&Grant, AccessError> {
         let grant = match self.last_grant.take() {
             Some(grant) if grant.stag == stag && grant.is_valid() => grant,

@@ -1,13 +1,13 @@
 //! A stream joined to its socket.
 
-use std::cell::RefCell;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use iwarp_rdmap::{Scratch, Stream};
+use iwarp_rdmap::Stream;
 use rustix::event::epoll::EventFlags;
 
 use super::host::Host;
+use super::worker::{self, TURN};
 use crate::QpCounters;
 use crate::pending::Task;
 use crate::socket::Socket;
@@ -18,7 +18,7 @@ const BURST_GAP: Duration = Duration::from_micros(2);
 /// The first posts of a burst go at once, so that a Write and the Send that announces it never wait.
 const UNDELAYED_POSTS: u8 = 2;
 /// A burst is sent once it has this many bytes, beyond which waiting saves little: a whole turn.
-const BURST_BYTES: usize = 256 * 1024;
+const BURST_BYTES: usize = TURN;
 /// About what framing adds to a small message.
 const FRAMING_BYTES: usize = 24;
 /// A stream that holds more spare memory than this gives it back after an idle period.
@@ -62,14 +62,14 @@ impl Link {
 
     #[inline]
     pub(super) fn receive(&mut self, host: &mut Host<'_>) {
-        with_scratch(|scratch| self.stream.receive(host, &mut self.socket, scratch));
+        worker::with(|worker| worker.receive(&mut self.stream, host, &mut self.socket));
     }
 
     #[inline]
     pub(super) fn transmit(&mut self, host: &mut Host<'_>) {
         self.deferred = 0;
         if self.stream.wants_write() {
-            with_scratch(|scratch| self.stream.transmit(host, &mut self.socket, scratch));
+            worker::with(|worker| worker.transmit(&mut self.stream, host, &mut self.socket));
         }
     }
 
@@ -148,15 +148,4 @@ impl Link {
             self.stream.trim();
         }
     }
-}
-
-/// Staging is per thread, so an idle connection has none and a busy thread's stays in its cache.
-#[inline]
-fn with_scratch<R>(f: impl FnOnce(&mut Scratch) -> R) -> R {
-    thread_local!(static SCRATCH: RefCell<Option<Box<Scratch>>> = const { RefCell::new(None) });
-    // A handle may be dropped by another thread-local's destructor, after this one's.
-    let mut scratch = SCRATCH.try_with(RefCell::take).ok().flatten().unwrap_or_default();
-    let result = f(&mut scratch);
-    let _ = SCRATCH.try_with(|slot| slot.replace(Some(scratch)));
-    result
 }

@@ -3,6 +3,7 @@
 mod engine;
 mod host;
 mod link;
+mod worker;
 
 use std::fmt;
 use std::net::{TcpStream, ToSocketAddrs};
