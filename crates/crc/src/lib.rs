@@ -1,63 +1,82 @@
 //! CRC32c (RFC 5044 4.4), by the fastest means that the processor has.
 //!
-//! It is a crate of its own so that the protocol crates can forbid `unsafe`, of which choosing
-//! instructions at run time needs one line.
+//! It is a crate of its own so that the protocol crates can forbid `unsafe`, which choosing instructions at
+//! run time needs.
 #![deny(unsafe_code)]
 
 #[cfg(all(feature = "crc-fast", target_arch = "x86_64"))]
-mod avx2;
+mod x86;
 
 /// The CRC32c of `bytes`. On the wire it travels low byte first.
 #[inline]
 pub fn crc32c(bytes: &[u8]) -> u32 {
-    crc32c_of_parts(&[bytes])
+    append(0, bytes)
 }
 
-/// The CRC32c of `parts` laid end to end.
+/// The CRC32c of the bytes that gave `crc`, followed by `bytes`.
 ///
 /// ```
-/// assert_eq!(iwarp_crc::crc32c_of_parts(&[b"1234", b"56789"]), 0xe306_9283);
+/// assert_eq!(iwarp_crc::append(iwarp_crc::crc32c(b"1234"), b"56789"), 0xe306_9283);
 /// ```
 #[inline]
-pub fn crc32c_of_parts(parts: &[&[u8]]) -> u32 {
+pub fn append(crc: u32, bytes: &[u8]) -> u32 {
     #[cfg(all(feature = "crc-fast", target_arch = "x86_64"))]
-    if let Some(avx2) = avx2::Avx2::if_fastest() {
-        return avx2.crc32c(parts);
+    if let Some(kernel) = x86::Kernel::fastest() {
+        return kernel.append(crc, bytes);
     }
-    portable(parts)
+    portable(crc, bytes)
 }
 
-#[cfg(feature = "crc-fast")]
-fn portable(parts: &[&[u8]]) -> u32 {
-    if let [whole] = parts {
-        return crc_fast::crc32_iscsi(whole);
+/// Like [`append`], and adds `bytes` to `out`. That may take no longer than the copy alone.
+#[inline]
+pub fn append_and_copy(crc: u32, bytes: &[u8], out: &mut Vec<u8>) -> u32 {
+    #[cfg(all(feature = "crc-fast", target_arch = "x86_64"))]
+    if let Some(kernel) = x86::Kernel::fastest() {
+        return kernel.append_and_copy(crc, bytes, out);
     }
-    let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi);
-    parts.iter().for_each(|part| digest.update(part));
-    digest.finalize() as u32
+    out.extend_from_slice(bytes);
+    portable(crc, bytes)
 }
 
-#[cfg(not(feature = "crc-fast"))]
-fn portable(parts: &[&[u8]]) -> u32 {
-    parts.iter().fold(0, |crc, part| crc32c::crc32c_append(crc, part))
+fn portable(crc: u32, bytes: &[u8]) -> u32 {
+    #[cfg(feature = "crc-fast")]
+    if crc == 0 {
+        return crc_fast::crc32_iscsi(bytes);
+    } else if bytes.len() > 512 {
+        // Setting this up takes as long as a short run.
+        let mut digest =
+            crc_fast::Digest::new_with_init_state(crc_fast::CrcAlgorithm::Crc32Iscsi, (!crc).into());
+        digest.update(bytes);
+        return digest.finalize() as u32;
+    }
+    crc32c::crc32c_append(crc, bytes)
 }
 
 #[cfg(test)]
 mod tests {
-    #[test]
-    fn every_means_agrees_with_the_baseline_at_every_length_and_alignment() {
+    /// Tries every length and alignment, from the start and after other bytes.
+    fn check(append: impl Fn(u32, &[u8]) -> u32, copy: impl Fn(u32, &[u8], &mut Vec<u8>) -> u32) {
         let bytes: Vec<u8> = (0..70_000u32).map(|i| (i.wrapping_mul(2_654_435_761) >> 24) as u8).collect();
-        for len in (0..2100).chain([16_384, 64_768, 65_535]) {
+        for len in (0..2100).chain(5200..5300).chain([16_384, 64_768, 65_535]) {
             let data = &bytes[len % 67..][..len];
             let expected = crc32c::crc32c(data);
-            for parts in [&[data][..], &[&data[..len / 5], &data[len / 5..len / 2], &data[len / 2..]]] {
-                assert_eq!(super::crc32c_of_parts(parts), expected);
-                assert_eq!(super::portable(parts), expected);
-                #[cfg(all(feature = "crc-fast", target_arch = "x86_64"))]
-                if let Some(avx2) = super::avx2::Avx2::detect() {
-                    assert_eq!(avx2.crc32c(parts), expected);
-                }
+            for (before, rest) in [data.split_at(0), data.split_at(len / 5)] {
+                let (crc, mut out) = (crc32c::crc32c(before), before.to_vec());
+                assert_eq!((append(crc, rest), copy(crc, rest, &mut out)), (expected, expected));
+                assert_eq!(out, data);
             }
+        }
+    }
+
+    #[test]
+    fn every_means_that_this_processor_has_agrees_with_the_baseline() {
+        check(super::portable, super::append_and_copy);
+        #[cfg(all(feature = "crc-fast", target_arch = "x86_64"))]
+        for kernel in super::x86::Kernel::all() {
+            check(
+                |crc, bytes| kernel.append(crc, bytes),
+                |crc, bytes, out| kernel.append_and_copy(crc, bytes, out),
+            );
         }
     }
 }

@@ -1,8 +1,11 @@
 //! Turns ULPDUs into FPDUs.
 
-use iwarp_crc::{crc32c, crc32c_of_parts};
+use iwarp_crc::{append, append_and_copy, crc32c};
 
-use crate::framing::{Framing, Layout, pad_len};
+use crate::framing::{CRC_LEN, Framing, LENGTH_LEN, Layout, pad_len};
+
+/// A payload of this size gains from being copied and summed in one pass.
+const ONE_PASS_FROM: usize = 256;
 
 /// Frames one direction of a connection.
 #[derive(Clone, Debug)]
@@ -37,8 +40,22 @@ impl Encoder {
     /// # Panics
     /// If `ulpdu` is longer than the length field can say.
     pub fn encode(&mut self, ulpdu: &[u8], out: &mut Vec<u8>) {
-        let mut fpdu = self.begin(ulpdu.len(), out);
-        fpdu.put(ulpdu);
+        self.encode_parts(&[], ulpdu, out);
+    }
+
+    /// Appends the FPDU of `header` followed by `payload` to `out`. It may take the CRC from `payload`
+    /// while it copies, whereas [`begin`](Self::begin) takes it from the copy.
+    ///
+    /// # Panics
+    /// If the ULPDU is longer than the length field can say.
+    #[inline]
+    pub fn encode_parts(&mut self, header: &[u8], payload: &[u8], out: &mut Vec<u8>) {
+        if self.framing == (Framing { crc: true, markers: false }) && payload.len() >= ONE_PASS_FROM {
+            return self.enclose(header, payload.len(), out, |crc, out| append_and_copy(crc, payload, out));
+        }
+        let mut fpdu = self.begin(header.len() + payload.len(), out);
+        fpdu.put(header);
+        fpdu.put(payload);
         fpdu.finish();
     }
 
@@ -62,16 +79,30 @@ impl Encoder {
     /// If the stream has markers, or the ULPDU is longer than the length field can say.
     pub fn encode_around(&mut self, header: &[u8], payload: &[u8], out: &mut Vec<u8>) -> usize {
         assert!(!self.framing.markers, "markers would split the payload");
-        let (start, ulpdu_len) = (out.len(), header.len() + payload.len());
+        let (gap, summed) = (out.len() + LENGTH_LEN + header.len(), self.framing.crc);
+        self.enclose(header, payload.len(), out, |crc, _| if summed { append(crc, payload) } else { 0 });
+        gap
+    }
+
+    /// Appends what surrounds a payload of `len` bytes. `payload` extends the CRC over it.
+    #[inline]
+    fn enclose(
+        &mut self,
+        header: &[u8],
+        len: usize,
+        out: &mut Vec<u8>,
+        payload: impl FnOnce(u32, &mut Vec<u8>) -> u32,
+    ) {
+        let (start, ulpdu_len) = (out.len(), header.len() + len);
+        let sum =
+            |crc, bytes: &[u8]| if self.framing.crc && !bytes.is_empty() { append(crc, bytes) } else { crc };
         out.extend_from_slice(&length_field(ulpdu_len));
         out.extend_from_slice(header);
-        let gap = out.len();
-        out.extend_from_slice(&[0; 3][..pad_len(ulpdu_len)]);
-        let crc =
-            if self.framing.crc { crc32c_of_parts(&[&out[start..gap], payload, &out[gap..]]) } else { 0 };
+        let pad = &[0; 3][..pad_len(ulpdu_len)];
+        let crc = sum(payload(sum(0, &out[start..]), out), pad);
+        out.extend(pad);
         out.extend_from_slice(&crc.to_le_bytes());
-        self.offset += (out.len() - start + payload.len()) as u64;
-        gap
+        self.offset += (LENGTH_LEN + ulpdu_len + pad.len() + CRC_LEN) as u64;
     }
 }
 

@@ -19,6 +19,8 @@ const LEND_FROM: usize = 16 * 1024;
 const SHARE_BELOW: usize = 96 * 1024;
 /// The most payloads in one write: 1 MiB of the largest.
 const MAX_LENT: usize = 17;
+/// Copied FPDUs are written once they are this many bytes, before they outgrow the cache.
+const MAX_BATCH: usize = 512 * 1024;
 /// A message up to this size is framed by the MSS last seen, which saves a system call.
 const TRUST_MSS_UP_TO: usize = 512;
 
@@ -77,7 +79,7 @@ impl<W: Buffer> Stream<W> {
                 self.outbox.write_batch(turn.transport, turn.batch);
                 self.end(host, ending);
             }
-            if self.config.align_fpdus {
+            if self.config.align_fpdus || turn.batch.len() >= MAX_BATCH {
                 self.outbox.write_batch(turn.transport, turn.batch);
             }
         }
@@ -237,16 +239,16 @@ impl<W: Buffer> Stream<W> {
                 self.negotiated.send.mulpdu(self.config.fpdu_size.unwrap_or_else(|| turn.transport.mss()));
         }
         let company = !turn.batch.is_empty() || !self.responses.is_empty() || self.send_queue.unsent() > 1;
-        let lend = !(company && remaining.end < SHARE_BELOW);
+        let usual = if company && remaining.end < SHARE_BELOW { Handling::Copy } else { Handling::Lend };
         let (outbox, segmenter) = (&mut self.outbox, &mut outgoing.segmenter);
         let mut cutter =
             Cutter { outbox, turn, segmenter, mulpdu: self.mulpdu, one: self.config.align_fpdus };
         self.sent.fpdus += match outgoing.source {
             // An empty message touches no memory, and its STag is not checked (RFC 5040 5.2.1).
-            _ if remaining.is_empty() => cutter.cut(&[], false),
+            _ if remaining.is_empty() => cutter.cut(&[], Handling::Copy),
             Source::Request => {
                 let entry = self.send_queue.current();
-                let framed = match entry.work.read(remaining.start, |bytes| cutter.cut(bytes, lend)) {
+                let framed = match entry.work.read(remaining.start, |bytes| cutter.cut(bytes, usual)) {
                     Some(0) => cutter.gather(&entry.work),
                     framed => framed,
                 };
@@ -259,7 +261,7 @@ impl<W: Buffer> Stream<W> {
             Source::Response(request, origin) => {
                 let (rest, crc) = (request.after(remaining.start as u32), self.negotiated.send.crc);
                 host.read_tagged(rest.source, remaining.len(), |bytes, steady| {
-                    cutter.cut(bytes, lend && (steady || !crc))
+                    cutter.cut(bytes, if steady || !crc { usual } else { Handling::Snapshot })
                 })
                 .map_err(|error| origin.read_fault(error.in_request(), &rest))?
             }
@@ -292,7 +294,7 @@ impl<W: Buffer> Stream<W> {
     ) {
         self.count(opcode, &header, body.len());
         self.sent.fpdus += 1;
-        copy_fpdu(&mut self.outbox, turn.batch, &header, body);
+        self.outbox.encoder.encode_parts(&header.encode(), body, turn.batch);
     }
 
     #[inline]
@@ -328,12 +330,14 @@ pub(super) fn execute(
     Ok(AtomicResponse { id: request.id, original })
 }
 
-#[inline]
-fn copy_fpdu(outbox: &mut Outbox, batch: &mut Vec<u8>, header: &Header, payload: &[u8]) {
-    let mut fpdu = outbox.encoder.begin(header.wire_len() + payload.len(), batch);
-    fpdu.put(&header.encode());
-    fpdu.put(payload);
-    fpdu.finish();
+/// How payload bytes reach TCP.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Handling {
+    /// From where they are, if the framing allows and they are enough.
+    Lend,
+    Copy,
+    /// They may change, so they are copied before their CRC is taken.
+    Snapshot,
 }
 
 /// Turns lent bytes of one message into FPDUs. Each method returns how many it made.
@@ -349,14 +353,22 @@ struct Cutter<'a, 'b, T> {
 impl<T: Transport> Cutter<'_, '_, T> {
     /// Frames the segments that lie wholly in `bytes`, the message from its first unsent byte on.
     #[inline]
-    fn cut(&mut self, mut bytes: &[u8], lend: bool) -> u64 {
-        if lend && self.segmenter.next_len(self.mulpdu) >= LEND_FROM && !self.outbox.encoder.framing().markers
-        {
+    fn cut(&mut self, mut bytes: &[u8], handling: Handling) -> u64 {
+        let in_one_piece = !self.outbox.encoder.framing().markers;
+        if handling == Handling::Lend && in_one_piece && self.segmenter.next_len(self.mulpdu) >= LEND_FROM {
             return self.lend(bytes);
         }
         let mut count = 0;
         while let Some((header, payload)) = self.take(&mut bytes, count) {
-            copy_fpdu(self.outbox, self.turn.batch, &header, payload);
+            let (encoder, header) = (&mut self.outbox.encoder, header.encode());
+            if handling == Handling::Snapshot {
+                let mut fpdu = encoder.begin(header.len() + payload.len(), self.turn.batch);
+                fpdu.put(&header);
+                fpdu.put(payload);
+                fpdu.finish();
+            } else {
+                encoder.encode_parts(&header, payload, self.turn.batch);
+            }
             count += 1;
         }
         count as u64
@@ -389,7 +401,8 @@ impl<T: Transport> Cutter<'_, '_, T> {
 
     #[inline]
     fn take<'p>(&mut self, bytes: &mut &'p [u8], taken: usize) -> Option<(Header, &'p [u8])> {
-        if taken > 0 && (self.one || self.outbox.encoder.offset() >= self.turn.end) {
+        let full = self.outbox.encoder.offset() >= self.turn.end || self.turn.batch.len() >= MAX_BATCH;
+        if taken > 0 && (self.one || full) {
             return None;
         }
         let payload = bytes.split_off(..self.segmenter.next_len(self.mulpdu))?;

@@ -1,0 +1,189 @@
+//! For processors with wide carry-less multiplication. `crc-fast` uses only 128 bits of it without AVX-512,
+//! is slow to finish an FPDU of Ethernet's size, and cannot copy as it goes.
+//!
+//! A CRC is linear, so a 64-byte line may be replaced by zeros once a multiplication has moved it onto a
+//! later line. What is left in the end goes through the `crc32` instruction.
+#![allow(unsafe_code)]
+
+use std::arch::x86_64::*;
+use std::sync::OnceLock;
+
+/// The polynomial, lowest power in the highest bit.
+const POLYNOMIAL: u32 = 0x82f6_3b78;
+const LINE: usize = 64;
+/// Lines summed independently, to hide the multiplier's latency.
+const LANES: usize = 4;
+/// The processor's own prefetching stops at each page.
+const PREFETCH_AHEAD: usize = 2048;
+const ALIGN_FROM: usize = 4096;
+
+type Line = [u8; LINE];
+
+/// Proof that the processor has the instructions.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Kernel {
+    avx512: bool,
+}
+
+impl Kernel {
+    /// Those that this processor can run, the fastest last.
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        let avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("vpclmulqdq");
+        let avx512 = avx2 && is_x86_feature_detected!("avx512f");
+        [avx2.then_some(Self { avx512: false }), avx512.then_some(Self { avx512 })].into_iter().flatten()
+    }
+
+    #[inline]
+    pub(crate) fn fastest() -> Option<Self> {
+        static CHOICE: OnceLock<Option<Kernel>> = OnceLock::new();
+        *CHOICE.get_or_init(|| Self::all().last())
+    }
+
+    #[inline]
+    pub(crate) fn append(self, crc: u32, bytes: &[u8]) -> u32 {
+        // A load that straddles two cache lines is slow.
+        let head = if bytes.len() >= ALIGN_FROM { bytes.as_ptr().addr().wrapping_neg() % LINE } else { 0 };
+        let crc = if head > 0 { self.run(crc, &bytes[..head], |_| {}) } else { crc };
+        self.run(crc, &bytes[head..], |_| {})
+    }
+
+    #[inline]
+    pub(crate) fn append_and_copy(self, crc: u32, bytes: &[u8], out: &mut Vec<u8>) -> u32 {
+        out.reserve(bytes.len());
+        let mut end = out.spare_capacity_mut().as_mut_ptr().cast::<u8>();
+        // SAFETY: the pieces add up to `bytes`, for which there is room, and which cannot lie within `out`.
+        let crc = self.run(crc, bytes, move |piece| unsafe {
+            end.copy_from_nonoverlapping(piece.as_ptr(), piece.len());
+            end = end.add(piece.len());
+        });
+        // SAFETY: so that much has been written.
+        unsafe { out.set_len(out.len() + bytes.len()) };
+        crc
+    }
+
+    /// Hands all of `bytes` to `copy`, piece by piece while they are in registers.
+    #[inline]
+    fn run(self, crc: u32, bytes: &[u8], copy: impl FnMut(&[u8])) -> u32 {
+        // SAFETY: `self` exists, so `all` found the features of the function that it chooses.
+        !unsafe { if self.avx512 { avx512(!crc, bytes, copy) } else { avx2(!crc, bytes, copy) } }
+    }
+}
+
+#[target_feature(enable = "avx512f,vpclmulqdq")]
+fn avx512(state: u32, bytes: &[u8], mut copy: impl FnMut(&[u8])) -> u32 {
+    let lift = |state: u32, line: &Line| {
+        let [a, b, c, d, e, f, g, h] = words(line);
+        let vector = _mm512_setr_epi64(a, b, c, d, e, f, g, h);
+        // SAFETY: both types are 64 plain bytes. Copying `line` instead would load it again.
+        copy(&unsafe { std::mem::transmute::<__m512i, Line>(vector) });
+        _mm512_xor_si512(vector, _mm512_zextsi128_si512(_mm_cvtsi32_si128(state as i32)))
+    };
+    let fold = |sum, [a, b]: Factors, onto| {
+        let factors = _mm512_setr4_epi64(a, b, a, b);
+        let first = _mm512_clmulepi64_epi128::<0x00>(sum, factors);
+        _mm512_xor_si512(_mm512_xor_si512(first, onto), _mm512_clmulepi64_epi128::<0x11>(sum, factors))
+    };
+    let finish =
+        |sum| by_vector(by_vector(0, _mm512_castsi512_si256(sum)), _mm512_extracti64x4_epi64::<1>(sum));
+    by_bytes(by_lines(state, bytes, lift, fold, finish), copy)
+}
+
+/// Here the `crc32` instruction keeps up with the multiplier, so they work side by side. The first half of
+/// each line is replaced by zeros, and its CRC added to the second half.
+#[target_feature(enable = "avx2,vpclmulqdq")]
+fn avx2(state: u32, bytes: &[u8], mut copy: impl FnMut(&[u8])) -> u32 {
+    let lift = |state: u32, line: &Line| {
+        let [first @ .., e, f, g, h] = words(line);
+        copy(line);
+        let carry = _mm256_zextsi128_si256(_mm_cvtsi32_si128(by_words(state, first) as i32));
+        _mm256_xor_si256(_mm256_setr_epi64x(e, f, g, h), carry)
+    };
+    let fold = |sum, [a, b]: Factors, onto| {
+        let factors = _mm256_setr_epi64x(a, b, a, b);
+        let first = _mm256_clmulepi64_epi128::<0x00>(sum, factors);
+        _mm256_xor_si256(_mm256_xor_si256(first, onto), _mm256_clmulepi64_epi128::<0x11>(sum, factors))
+    };
+    by_bytes(by_lines(state, bytes, lift, fold, |sum| by_vector(0, sum)), copy)
+}
+
+/// `lift` makes a vector that stands for a line and the state before it, `fold` moves one vector onto a
+/// later one, and `finish` turns the last into a state. Returns that, and the bytes that are left over.
+#[inline(always)]
+fn by_lines<V: Copy>(
+    mut state: u32,
+    mut bytes: &[u8],
+    mut lift: impl FnMut(u32, &Line) -> V,
+    fold: impl Fn(V, Factors, V) -> V,
+    finish: impl Fn(V) -> u32,
+) -> (u32, &[u8]) {
+    let (lines, rest) = bytes.as_chunks::<LINE>();
+    if let ([[a, b, c, d], groups @ ..], odd) = lines.as_chunks::<LANES>() {
+        let mut sums = [lift(state, a), lift(0, b), lift(0, c), lift(0, d)];
+        for group in groups {
+            for (sum, line) in sums.iter_mut().zip(group) {
+                *sum = fold(*sum, const { factors(LANES) }, lift(0, line));
+            }
+        }
+        let ([a, b, c, d], next) = (sums, const { factors(1) });
+        let mut sum = fold(fold(a, next, b), const { factors(2) }, fold(c, next, d));
+        for line in odd {
+            sum = fold(sum, next, lift(0, line));
+        }
+        (state, bytes) = (finish(sum), rest);
+    }
+    (state, bytes)
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn by_bytes((mut state, bytes): (u32, &[u8]), mut copy: impl FnMut(&[u8])) -> u32 {
+    copy(bytes);
+    let (words, mut rest) = bytes.as_chunks();
+    state = by_words(state, words.iter().map(|word| i64::from_le_bytes(*word)));
+    if let Some((half, odd)) = rest.split_first_chunk() {
+        (state, rest) = (_mm_crc32_u32(state, u32::from_le_bytes(*half)), odd);
+    }
+    rest.iter().fold(state, |state, byte| _mm_crc32_u8(state, *byte))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn by_vector(state: u32, vector: __m256i) -> u32 {
+    let low = [_mm256_extract_epi64::<0>(vector), _mm256_extract_epi64::<1>(vector)];
+    by_words(by_words(state, low), [_mm256_extract_epi64::<2>(vector), _mm256_extract_epi64::<3>(vector)])
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn by_words(state: u32, words: impl IntoIterator<Item = i64>) -> u32 {
+    let mut state = state.into();
+    for word in words {
+        state = _mm_crc32_u64(state, word as u64);
+    }
+    state as u32
+}
+
+#[inline]
+#[allow(unused_unsafe, reason = "the hint is safe only in later versions of Rust")]
+fn words(line: &Line) -> [i64; 8] {
+    // SAFETY: every x86-64 has this hint, which accesses no memory and so takes any address.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().wrapping_add(PREFETCH_AHEAD).cast()) };
+    std::array::from_fn(|index| i64::from_le_bytes(line.as_chunks().0[index]))
+}
+
+/// For the first and the second word of each 16 bytes.
+type Factors = [i64; 2];
+
+/// What moves a vector `lines` lines on. A product of reflected values lands 33 bits late.
+const fn factors(lines: usize) -> Factors {
+    [power(8 * LINE * lines - 33 + 64), power(8 * LINE * lines - 33)]
+}
+
+/// x to the power `n`, modulo the polynomial.
+const fn power(mut n: usize) -> i64 {
+    let mut value = 1u32 << 31;
+    while n > 0 {
+        (value, n) = (value >> 1 ^ ((value & 1) * POLYNOMIAL), n - 1);
+    }
+    value as i64
+}
