@@ -4,8 +4,12 @@ use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
+use iwarp_ddp::Stag;
+use iwarp_harness::{Field, Frame};
+use iwarp_mpa::{Config, Encoder, RtrSet};
+use iwarp_rdmap::{Operation, RemoteAddress};
 use iwarp_tests::dice::Dice;
-use iwarp_tests::sim::{self, Damage};
+use iwarp_tests::sim::{self, Damage, End, OPEN, Pipe, Wire};
 use iwarp_tests::{fuzz, scaled};
 
 fn naming(what: impl std::fmt::Debug, test: impl FnOnce()) {
@@ -31,6 +35,60 @@ fn damage_at_every_offset_places_nothing_wrong_and_loses_no_completion() {
                 });
             }
         }
+    }
+}
+
+/// Segments that arrive together are placed together, which must not show.
+#[test]
+fn a_message_with_one_odd_segment_ends_the_same_whole_or_an_fpdu_at_a_time() {
+    let mut config = Config::default();
+    config.rtr = RtrSet::default();
+    let request = config.request(&[]).unwrap();
+    let mut settled = config.conclude(&request, &config.accept(&request, &[]).unwrap().0).unwrap();
+    for seed in 0..scaled(3000, 300_000) as u64 {
+        let dice = &mut Dice::seeded(seed);
+        settled.receive = dice.framing();
+        let (each, count) = (dice.pick(&[1, 7, 100, 1428]), dice.range(2..=40));
+        let data = dice.filler(each * count);
+        let short = dice.size(data.len());
+        let (room, piece) = (dice.pick(&[data.len(), data.len(), short]), dice.pick(&[5, 512, 1 << 20]));
+        let sink = RemoteAddress::new(Stag(1), 0);
+        let kinds = [
+            Frame::write(OPEN, &data),
+            Frame::read_response(sink, &data),
+            Frame::send(&data).set(Field::Msn, 1),
+        ];
+        let mut frames = kinds[dice.range(0..=2)].clone().segments(each);
+        let at = dice.range(0..=count - 1);
+        match dice.range(0..=3) {
+            0 => frames[at] = frames[at].clone().set(Field::CrcFlip, 1),
+            1 => drop(frames.splice(at..at, frames[..at].to_vec())),
+            2 => {
+                let mut ulpdu = frames[at].ulpdu().to_vec();
+                ulpdu[dice.range(0..=14)] ^= 1 << dice.range(0..=7);
+                frames[at] = Frame::raw(ulpdu);
+            }
+            _ => {}
+        }
+        let mut encoder = Encoder::new(settled.receive);
+        let fpdus: Vec<_> = frames.iter().map(|frame| frame.encode(&mut encoder)).collect();
+
+        let outcome = |reads: &[Vec<u8>]| {
+            let mut end = End::new(settled, Default::default(), vec![0; room]);
+            end.post(Operation::Read(OPEN), false, vec![0; room], piece);
+            end.post_receive(room, piece);
+            let mut output = Pipe { capacity: 1000, ..Pipe::default() };
+            for bytes in [vec![]].iter().chain(reads) {
+                let input = &mut Pipe { bytes: bytes.clone().into(), ..Pipe::default() };
+                while end.turn(&mut Wire { input, output: &mut output, quantum: 1 << 20, mss: 1460 }) {}
+            }
+            end.stream.abort(&mut end.host, None);
+            let sent: Vec<_> = end.host.sent.into_iter().map(|(work, how)| (work.bytes, how)).collect();
+            let received: Vec<_> =
+                end.host.received.into_iter().map(|(work, how)| (work.bytes, how)).collect();
+            (end.host.memory, sent, received, output.bytes, end.stream.counters())
+        };
+        assert!(outcome(&[fpdus.concat()]) == outcome(&fpdus), "failed on {seed}");
     }
 }
 

@@ -156,6 +156,13 @@ impl<'a> Fpdu<'a> {
         }
     }
 
+    /// The ULPDU, unless a marker splits it.
+    #[inline]
+    pub fn contiguous(&self) -> Option<&'a [u8]> {
+        let (position, run) = self.layout.locate(LENGTH_LEN);
+        (self.ulpdu_len <= run).then(|| &self.wire[position..][..self.ulpdu_len])
+    }
+
     /// A copy of the ULPDU.
     pub fn to_vec(&self) -> Vec<u8> {
         let mut ulpdu = vec![0; self.ulpdu_len];

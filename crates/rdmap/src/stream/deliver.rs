@@ -25,8 +25,8 @@ pub(super) struct Incoming {
     pub(super) header: Header,
     /// The length of the payload.
     pub(super) len: usize,
+    pub(super) opcode: Opcode,
     origin: Origin,
-    opcode: Opcode,
     sink: Sink,
 }
 

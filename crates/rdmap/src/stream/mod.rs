@@ -4,6 +4,7 @@ mod deliver;
 mod inbox;
 mod outbox;
 mod receive;
+mod run;
 mod send_queue;
 mod transmit;
 
@@ -11,8 +12,8 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use iwarp_ddp::{EncodedHeader, Stag, UntaggedQueue};
-use iwarp_mpa::{Decoder, Negotiated, Role, Rtr};
+use iwarp_ddp::{EncodedHeader, Header, Stag, UntaggedQueue};
+use iwarp_mpa::{Decoder, Fpdu, Negotiated, Role, Rtr};
 use tracing::debug;
 
 use self::inbox::Inbox;
@@ -128,6 +129,23 @@ struct Origin {
 }
 
 impl Origin {
+    /// `None` if the segment is shorter than its header.
+    #[inline]
+    fn of(fpdu: &Fpdu<'_>) -> Option<Self> {
+        let mut head = [0; Header::UNTAGGED_LEN];
+        let header = match fpdu.ulpdu_len() {
+            Header::UNTAGGED_LEN.. => {
+                fpdu.copy_to(0, &mut head);
+                EncodedHeader::copy_from(&head)
+            }
+            short => {
+                fpdu.copy_to(0, &mut head[..short]);
+                EncodedHeader::copy_from(&head[..short])
+            }
+        };
+        Some(Self { header: header?, ulpdu_len: fpdu.ulpdu_len() as u16 })
+    }
+
     #[cold]
     fn fault(&self, cause: impl Into<Cause>) -> Ending {
         Ending::Violation(Terminate::about(cause.into(), self.ulpdu_len, &self.header, None))

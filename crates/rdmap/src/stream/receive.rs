@@ -3,7 +3,7 @@
 use std::io::{self, IoSliceMut};
 use std::mem;
 
-use iwarp_ddp::{EncodedHeader, Header};
+use iwarp_ddp::EncodedHeader;
 use iwarp_mpa::{CRC_LEN, Fpdu, Framing, LENGTH_LEN, pad_len};
 use tracing::debug;
 
@@ -146,7 +146,7 @@ impl<W: Buffer> Stream<W> {
             let used = if let Some(direct) = self.direct.take() {
                 self.continue_direct(host, direct, rest)?
             } else if let Some(fpdu) = self.decoder.peek(rest) {
-                self.on_fpdu(host, &fpdu)?
+                self.on_fpdu(host, &fpdu, rest)?
             } else {
                 self.begin_direct(host, rest)?
             };
@@ -158,33 +158,30 @@ impl<W: Buffer> Stream<W> {
         }
     }
 
-    /// Verifies, checks and places one FPDU, in that order (RFC 5044 6, RFC 5041 7.1).
+    /// Verifies, checks and places one FPDU, in that order (RFC 5044 6, RFC 5041 7.1). Others of
+    /// its message that follow it in `bytes` may go with it.
     #[inline]
-    fn on_fpdu(&mut self, host: &mut impl Host<Work = W>, fpdu: &Fpdu<'_>) -> Result<usize, Ending> {
+    fn on_fpdu(
+        &mut self,
+        host: &mut impl Host<Work = W>,
+        fpdu: &Fpdu<'_>,
+        bytes: &[u8],
+    ) -> Result<usize, Ending> {
         fpdu.verify().map_err(|error| {
             debug!(target: "iwarp::mpa", connection = self.config.id, %error, "bad FPDU");
             Ending::Violation(Terminate::new(error.into()))
         })?;
-        let mut head = [0; Header::UNTAGGED_LEN];
-        let header = match fpdu.ulpdu_len() {
-            Header::UNTAGGED_LEN.. => {
-                fpdu.copy_to(0, &mut head);
-                EncodedHeader::copy_from(&head)
-            }
-            short => {
-                fpdu.copy_to(0, &mut head[..short]);
-                EncodedHeader::copy_from(&head[..short])
-            }
-        };
         // No code is assigned to a segment shorter than its header.
-        let header = header.ok_or_else(|| Ending::Violation(Terminate::new(Cause::OPERATION_UNSPECIFIED)))?;
-        let Some(segment) = self.admit(host, Origin { header, ulpdu_len: fpdu.ulpdu_len() as u16 })? else {
-            return Ok(0);
-        };
+        let origin = Origin::of(fpdu)
+            .ok_or_else(|| Ending::Violation(Terminate::new(Cause::OPERATION_UNSPECIFIED)))?;
+        let Some(segment) = self.admit(host, origin)? else { return Ok(0) };
         self.expect_large &= !segment.header.last && segment.len >= DIRECT_FROM;
-        self.place(host, &segment, 0..segment.len, |from, sink| fpdu.copy_to(header.len() + from, sink))?;
+        self.place(host, &segment, 0..segment.len, |from, sink| {
+            fpdu.copy_to(origin.header.len() + from, sink)
+        })?;
         self.deliver(host, &segment)?;
-        Ok(fpdu.wire().len())
+        let used = fpdu.wire().len();
+        Ok(if segment.header.last { used } else { used + self.place_run(host, &segment, bytes, used)? })
     }
 
     /// With no CRC to wait for, a large segment may be placed as it arrives.

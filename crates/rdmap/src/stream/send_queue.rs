@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use iwarp_ddp::Target;
 
-use crate::host::{Host, Operation, Unfinished};
+use crate::host::{Buffer, Host, Operation, Unfinished};
 use crate::{Layer, Queue, Terminate};
 
 pub(super) fn awaits_response(operation: &Operation) -> bool {
@@ -95,6 +95,19 @@ impl<W> SendQueue<W> {
     pub(super) fn oldest(&mut self, read: bool) -> Option<&mut Entry<W>> {
         let number = self.awaiting[self.position(read)?];
         Some(&mut self.entries[(number - self.first) as usize])
+    }
+
+    /// The bytes that the oldest Read still waits for.
+    pub(super) fn unread(&mut self) -> usize
+    where
+        W: Buffer,
+    {
+        match self.oldest(true) {
+            Some(Entry { state: State::Awaiting { placed, .. }, work, .. }) => {
+                work.len().saturating_sub(*placed as usize)
+            }
+            _ => 0,
+        }
     }
 
     /// The response to [`oldest`](Self::oldest) is whole.
