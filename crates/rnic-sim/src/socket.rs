@@ -14,6 +14,12 @@ use crate::{Device, Role};
 
 /// TCP's default MSS, for a socket that will not tell its own.
 const FALLBACK_MSS: usize = 536;
+/// The MSS grows as a connection warms up. Once it has been the same this many times, it is asked for only
+/// once in as many.
+const STEADY_MSS: u32 = 8;
+/// This many reads of `BULK_LEN` or more, with no write between, mean that data flows one way.
+const ONE_WAY_AFTER: u32 = 3;
+const BULK_LEN: usize = 16 * 1024;
 
 pub(crate) type Recorder = Box<dyn FnMut(Role, &[u8]) + Send>;
 pub(crate) type Tap = Box<dyn Fn(SocketAddr, SocketAddr) -> Recorder + Send + Sync>;
@@ -30,6 +36,9 @@ pub(crate) struct Socket {
     role: Role,
     recorder: Option<Recorder>,
     flags: SendFlags,
+    /// The MSS, and how often it has been used since it changed.
+    mss: (usize, u32),
+    bulk_reads: u32,
     pub(crate) local: SocketAddr,
     pub(crate) peer: SocketAddr,
 }
@@ -42,7 +51,16 @@ impl Socket {
             Role::Initiator => open(local, peer),
             Role::Responder => open(peer, local),
         });
-        Ok(Self { stream, role, recorder, flags: SendFlags::NOSIGNAL, local, peer })
+        Ok(Self {
+            stream,
+            role,
+            recorder,
+            flags: SendFlags::NOSIGNAL,
+            mss: (0, 0),
+            bulk_reads: 0,
+            local,
+            peer,
+        })
     }
 
     pub(crate) fn options(&self) -> SockRef<'_> {
@@ -52,6 +70,16 @@ impl Socket {
     /// Keeps TCP from packing later writes into the segment that ends this one.
     pub(crate) fn end_segment_with_each_write(&mut self) {
         self.flags |= SendFlags::EOR;
+    }
+
+    /// Startup is request and reply, so Linux holds ACKs back for replies to carry. In a one-way flow that
+    /// leaves the end of each message in the sender's queue, until it has left the cache.
+    #[inline]
+    fn note_bulk_read(&mut self) {
+        self.bulk_reads = self.bulk_reads.saturating_add(1);
+        if self.bulk_reads == ONE_WAY_AFTER {
+            let _ = self.options().set_tcp_quickack(true);
+        }
     }
 
     #[cold]
@@ -80,6 +108,9 @@ impl Transport for Socket {
             [only] => rustix::net::recv(&self.stream, &mut **only, RecvFlags::empty())?.0,
             _ => rustix::io::readv(&self.stream, into)?,
         };
+        if len >= BULK_LEN {
+            self.note_bulk_read();
+        }
         if len == 0 {
             self.record_fin(self.role.peer());
         } else if self.recorder.is_some() {
@@ -94,6 +125,7 @@ impl Transport for Socket {
             [only] => rustix::net::send(&self.stream, only, self.flags)?,
             _ => rustix::net::sendmsg(&self.stream, from, &mut SendAncillaryBuffer::default(), self.flags)?,
         };
+        self.bulk_reads = 0;
         if self.recorder.is_some() {
             self.record(self.role, from.iter().map(|piece| &**piece), len);
         }
@@ -108,7 +140,13 @@ impl Transport for Socket {
     }
 
     fn mss(&mut self) -> usize {
-        self.options().tcp_mss().map_or(FALLBACK_MSS, |mss| mss as usize)
+        let (last, uses) = self.mss;
+        let mss = match uses < STEADY_MSS || uses.is_multiple_of(STEADY_MSS) {
+            true => self.options().tcp_mss().map_or(FALLBACK_MSS, |mss| mss as usize),
+            false => last,
+        };
+        self.mss = (mss, if mss == last { uses.wrapping_add(1) } else { 0 });
+        mss
     }
 }
 
@@ -121,5 +159,45 @@ impl AsFd for Socket {
 impl AsRawFd for Socket {
     fn as_raw_fd(&self) -> RawFd {
         self.stream.as_raw_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::TcpListener;
+
+    use super::*;
+
+    /// A blocking socket, and its peer.
+    fn pair() -> (Socket, TcpStream) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let socket = Socket::new(&Device::new().unwrap(), stream, Role::Initiator).unwrap();
+        socket.options().set_nonblocking(false).unwrap();
+        (socket, listener.accept().unwrap().0)
+    }
+
+    #[test]
+    fn a_change_of_the_mss_is_soon_seen_however_long_it_was_steady() {
+        for steady in 0..3 * STEADY_MSS {
+            let (mut socket, _peer) = pair();
+            let mss = socket.mss();
+            (0..steady).for_each(|_| assert_eq!(socket.mss(), mss));
+            socket.mss.0 += 1;
+            let stale = (0..=STEADY_MSS).take_while(|_| socket.mss() != mss).count() as u32;
+            assert!(stale < if steady < STEADY_MSS { 1 } else { STEADY_MSS });
+        }
+    }
+
+    #[test]
+    fn a_one_way_flow_is_acknowledged_at_once() {
+        let (mut socket, mut peer) = pair();
+        socket.options().set_tcp_quickack(false).unwrap();
+        while socket.bulk_reads < ONE_WAY_AFTER {
+            peer.write_all(&[0; BULK_LEN]).unwrap();
+            socket.read(&mut [IoSliceMut::new(&mut [0; BULK_LEN])]).unwrap();
+        }
+        assert!(socket.options().tcp_quickack().unwrap());
     }
 }
