@@ -289,6 +289,7 @@ impl End {
     /// Takes some completions, waiting for one if `wait`. Calls `freed` with the lane of each that was
     /// this end's own request, and returns how many were.
     async fn reap(&mut self, wait: bool, mut freed: impl FnMut(usize)) -> Result<usize> {
+        self.repost(0)?;
         let mut batch = std::mem::take(&mut self.batch);
         match self.spec.wait {
             Wait::Poll => while self.cq.poll_into(&mut batch, BATCH) == 0 && wait {},
@@ -326,7 +327,10 @@ impl End {
                 self.reposts.push(RecvRequest::new(0, completion.buffer));
             }
         }
-        self.repost(current.1)?;
+        // A reply goes first, since a second receive is posted.
+        if !self.spec.test.is_latency() {
+            self.repost(current.1)?;
+        }
         self.batch = batch;
         Ok(own)
     }

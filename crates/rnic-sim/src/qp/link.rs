@@ -62,7 +62,10 @@ impl Link {
 
     #[inline]
     pub(super) fn receive(&mut self, host: &mut Host<'_>) {
-        worker::with(|worker| worker.receive(&mut self.stream, host, &mut self.socket));
+        if worker::with(|worker| worker.receive(&mut self.stream, host, &mut self.socket)) {
+            // A reply then goes out without a look at the clock.
+            self.last_post = None;
+        }
     }
 
     #[inline]

@@ -36,12 +36,20 @@ pub(super) fn with<R>(f: impl FnOnce(&mut Worker) -> R) -> R {
 }
 
 impl Worker {
+    /// Returns whether anything came.
     #[inline]
-    pub(super) fn receive(&mut self, stream: &mut Stream<Work>, host: &mut Host<'_>, socket: &mut Socket) {
+    pub(super) fn receive(
+        &mut self,
+        stream: &mut Stream<Work>,
+        host: &mut Host<'_>,
+        socket: &mut Socket,
+    ) -> bool {
         let before = stream.counters().1.bytes;
-        if stream.receive(host, socket, &mut self.scratch) {
+        let came = stream.receive(host, socket, &mut self.scratch);
+        if came {
             self.streak.received(host.qp(), stream.counters().1.bytes - before);
         }
+        came
     }
 
     #[inline]
