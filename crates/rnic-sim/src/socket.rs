@@ -20,6 +20,9 @@ const STEADY_MSS: u32 = 8;
 /// This many reads of `BULK_LEN` or more, with no write between, mean that data flows one way.
 const ONE_WAY_AFTER: u32 = 3;
 const BULK_LEN: usize = 16 * 1024;
+/// Linux sizes the window by what is read in one round trip, which on a short path may be less than the peer
+/// writes at once. That costs up to a third of the rate, so such a flow is given room for this much.
+const BULK_WINDOW: i32 = 4 << 20;
 
 pub(crate) type Recorder = Box<dyn FnMut(Role, &[u8]) + Send>;
 pub(crate) type Tap = Box<dyn Fn(SocketAddr, SocketAddr) -> Recorder + Send + Sync>;
@@ -39,6 +42,7 @@ pub(crate) struct Socket {
     /// The MSS, and how often it has been used since it changed.
     mss: (usize, u32),
     bulk_reads: u32,
+    widened: bool,
     pub(crate) local: SocketAddr,
     pub(crate) peer: SocketAddr,
 }
@@ -58,6 +62,7 @@ impl Socket {
             flags: SendFlags::NOSIGNAL,
             mss: (0, 0),
             bulk_reads: 0,
+            widened: false,
             local,
             peer,
         })
@@ -72,13 +77,16 @@ impl Socket {
         self.flags |= SendFlags::EOR;
     }
 
-    /// Startup is request and reply, so Linux holds ACKs back for replies to carry. In a one-way flow that
-    /// leaves the end of each message in the sender's queue, until it has left the cache.
     #[inline]
     fn note_bulk_read(&mut self) {
         self.bulk_reads = self.bulk_reads.saturating_add(1);
         if self.bulk_reads == ONE_WAY_AFTER {
+            // Startup is request and reply, so Linux holds ACKs back for replies to carry. With none coming, the
+            // end of each message would stay in the sender's queue until it had left the cache.
             let _ = self.options().set_tcp_quickack(true);
+            if !std::mem::replace(&mut self.widened, true) {
+                crate::sys::grow_receive_buffer(self.as_fd(), BULK_WINDOW);
+            }
         }
     }
 
@@ -167,6 +175,8 @@ mod tests {
     use std::io::Write;
     use std::net::TcpListener;
 
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
     use super::*;
 
     /// A blocking socket, and its peer.
@@ -191,13 +201,18 @@ mod tests {
     }
 
     #[test]
-    fn a_one_way_flow_is_acknowledged_at_once() {
+    fn a_one_way_flow_gets_prompt_acks_and_a_wide_window_and_one_byte_still_wakes_its_reader() {
         let (mut socket, mut peer) = pair();
+        let before = socket.options().recv_buffer_size().unwrap();
         socket.options().set_tcp_quickack(false).unwrap();
         while socket.bulk_reads < ONE_WAY_AFTER {
             peer.write_all(&[0; BULK_LEN]).unwrap();
             socket.read(&mut [IoSliceMut::new(&mut [0; BULK_LEN])]).unwrap();
         }
         assert!(socket.options().tcp_quickack().unwrap());
+        assert!(socket.options().recv_buffer_size().unwrap() > 8 * before);
+        peer.write_all(&[0]).unwrap();
+        let patience = Timespec { tv_sec: 30, tv_nsec: 0 };
+        assert_eq!(poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(&patience)), Ok(1));
     }
 }

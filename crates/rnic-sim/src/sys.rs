@@ -29,3 +29,15 @@ pub(crate) fn unacknowledged(socket: BorrowedFd<'_>) -> usize {
     unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
     usize::try_from(bytes).unwrap_or(0)
 }
+
+/// Makes room for `bytes` in a TCP socket's receive buffer, within `tcp_rmem`, unless its size was set.
+///
+/// `SO_RCVBUF` would stop Linux from growing it further, and has a far lower limit. Raising the low-water
+/// mark grows it too, and it stays so when the mark is back at 1.
+pub(crate) fn grow_receive_buffer(socket: BorrowedFd<'_>, bytes: c_int) {
+    for mark in [bytes, 1] {
+        let (value, len) = ((&raw const mark).cast(), size_of::<c_int>() as libc::socklen_t);
+        // SAFETY: the option is read from `mark`, whose length this is.
+        unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len) };
+    }
+}
