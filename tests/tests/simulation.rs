@@ -6,7 +6,7 @@ use std::path::Path;
 
 use iwarp_ddp::Stag;
 use iwarp_harness::{Field, Frame};
-use iwarp_mpa::{Config, Encoder, RtrSet};
+use iwarp_mpa::{Config, Encoder, Negotiated, RtrSet};
 use iwarp_rdmap::{Operation, RemoteAddress};
 use iwarp_tests::dice::Dice;
 use iwarp_tests::sim::{self, Damage, End, OPEN, Pipe, Wire};
@@ -14,6 +14,14 @@ use iwarp_tests::{fuzz, scaled};
 
 fn naming(what: impl std::fmt::Debug, test: impl FnOnce()) {
     assert!(catch_unwind(AssertUnwindSafe(test)).is_ok(), "failed on {what:?}");
+}
+
+/// One that has no RTR to send.
+fn initiator() -> Negotiated {
+    let mut config = Config::default();
+    config.rtr = RtrSet::default();
+    let request = config.request(&[]).unwrap();
+    config.conclude(&request, &config.accept(&request, &[]).unwrap().0).unwrap()
 }
 
 #[test]
@@ -41,10 +49,7 @@ fn damage_at_every_offset_places_nothing_wrong_and_loses_no_completion() {
 /// Segments that arrive together are placed together, which must not show.
 #[test]
 fn a_message_with_one_odd_segment_ends_the_same_whole_or_an_fpdu_at_a_time() {
-    let mut config = Config::default();
-    config.rtr = RtrSet::default();
-    let request = config.request(&[]).unwrap();
-    let mut settled = config.conclude(&request, &config.accept(&request, &[]).unwrap().0).unwrap();
+    let mut settled = initiator();
     for seed in 0..scaled(3000, 300_000) as u64 {
         let dice = &mut Dice::seeded(seed);
         settled.receive = dice.framing();
@@ -90,6 +95,17 @@ fn a_message_with_one_odd_segment_ends_the_same_whole_or_an_fpdu_at_a_time() {
         };
         assert!(outcome(&[fpdus.concat()]) == outcome(&fpdus), "failed on {seed}");
     }
+}
+
+#[test]
+fn long_messages_go_in_one_write_each_whatever_came_before() {
+    let mut end = End::new(initiator(), Default::default(), vec![]);
+    for len in [100_000].into_iter().chain([200_000; 10]) {
+        end.post(Operation::Write(OPEN), false, vec![0; len], 1 << 20);
+    }
+    let (input, output) = (&mut Pipe::default(), &mut Pipe { capacity: 1 << 22, ..Pipe::default() });
+    while end.turn(&mut Wire { input, output, quantum: 1 << 22, mss: 65_483 }) {}
+    assert_eq!((end.host.sent.len(), output.writes), (11, 11));
 }
 
 #[test]

@@ -22,6 +22,7 @@ pub struct Pipe {
     pub bytes: VecDeque<u8>,
     pub capacity: usize,
     pub written: usize,
+    pub writes: usize,
     pub damage: Option<(usize, Damage)>,
     pub closed: bool,
     pub reset: bool,
@@ -49,6 +50,7 @@ impl Transport for Wire<'_> {
     }
 
     fn write(&mut self, from: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.output.writes += 1;
         let pipe = &mut *self.output;
         if pipe.reset || pipe.closed {
             return Err(ErrorKind::BrokenPipe.into());

@@ -56,6 +56,7 @@ struct Turn<'a, T> {
     /// The stream offset at which to stop.
     end: u64,
     asked_mss: bool,
+    has_lent: bool,
 }
 
 impl<W: Buffer> Stream<W> {
@@ -73,8 +74,8 @@ impl<W: Buffer> Stream<W> {
         }
         self.outbox.retry(transport);
         let end = self.outbox.encoder.offset().saturating_add(budget as u64);
-        let mut turn = Turn { transport, batch: &mut scratch.batch, end, asked_mss: false };
-        while self.outbox.is_clear() && self.outbox.encoder.offset() < end && self.has_message() {
+        let mut turn = Turn { transport, batch: &mut scratch.batch, end, asked_mss: false, has_lent: false };
+        while self.outbox.is_clear() && self.outbox.encoder.offset() < turn.end && self.has_message() {
             if let Err(ending) = self.frame(host, &mut turn) {
                 self.outbox.write_batch(turn.transport, turn.batch);
                 self.end(host, ending);
@@ -113,7 +114,7 @@ impl<W: Buffer> Stream<W> {
             .has_ready(usize::from(self.negotiated.ord).saturating_sub(self.rtr_read_pending.into()))
     }
 
-    /// Frames at least one FPDU, or runs a local operation. Messages are never interleaved.
+    /// Frames at least one FPDU, runs a local operation or ends the turn. Messages are never interleaved.
     #[inline]
     fn frame(
         &mut self,
@@ -233,6 +234,12 @@ impl<W: Buffer> Stream<W> {
         mut outgoing: Outgoing,
     ) -> Result<(), Ending> {
         let remaining = outgoing.segmenter.remaining();
+        let offset = self.outbox.encoder.offset();
+        // A message that does not fit waits for the next turn, or each would be cut into two writes.
+        if turn.has_lent && remaining.start == 0 && offset + remaining.len() as u64 > turn.end {
+            (turn.end, self.outgoing) = (offset, Some(outgoing));
+            return Ok(());
+        }
         if !turn.asked_mss && remaining.len() + Header::UNTAGGED_LEN > self.mulpdu.min(TRUST_MSS_UP_TO) {
             turn.asked_mss = true;
             self.mulpdu =
@@ -395,6 +402,7 @@ impl<T: Transport> Cutter<'_, '_, T> {
             pieces[2 * count] = IoSlice::new(&self.turn.batch[from..]);
             self.outbox.write(self.turn.transport, &mut pieces[..=2 * count]);
             self.turn.batch.clear();
+            self.turn.has_lent = true;
         }
         count as u64
     }
