@@ -1,4 +1,4 @@
-//! Framing, placement and registration, without a socket.
+//! Checksums, framing, placement and registration, without a socket.
 #![allow(missing_docs)]
 
 use std::hint::black_box;
@@ -17,6 +17,31 @@ const FRAMINGS: [(&str, Framing); 3] = [
     ("markers", Framing { crc: true, markers: true }),
 ];
 const SIZES: [usize; 3] = [64, 1400, 64_000];
+
+/// Ours beside the two crates, alone and with the copy that a short FPDU needs.
+fn crc(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("crc");
+    for len in SIZES {
+        let (bytes, mut copy) = (pattern(len), Vec::new());
+        group.throughput(Throughput::Bytes(len as u64));
+        let mut bench = |name: &str, sum: fn(&[u8], &mut Vec<u8>) -> u32| {
+            group.bench_function(format!("{name}/{len}"), |bencher| {
+                bencher.iter(|| {
+                    copy.clear();
+                    sum(black_box(&bytes), &mut copy)
+                })
+            });
+        };
+        bench("ours", |bytes, _| iwarp_crc::crc32c(bytes));
+        bench("crc-fast", |bytes, _| crc_fast::crc32_iscsi(bytes));
+        bench("crc32c", |bytes, _| crc32c::crc32c(bytes));
+        bench("ours-copying", |bytes, copy| iwarp_crc::append_and_copy(0, bytes, copy));
+        bench("crc-fast-copying", |bytes, copy| {
+            copy.extend_from_slice(bytes);
+            crc_fast::crc32_iscsi(copy)
+        });
+    }
+}
 
 fn framing(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("framing");
@@ -88,5 +113,5 @@ fn register(criterion: &mut Criterion) {
     }
 }
 
-criterion_group!(benches, framing, placement, register);
+criterion_group!(benches, crc, framing, placement, register);
 criterion_main!(benches);
