@@ -27,15 +27,15 @@ pub fn append(crc: u32, bytes: &[u8]) -> u32 {
     portable(crc, bytes)
 }
 
-/// Like [`append`], and adds `bytes` to `out`. That may take no longer than the copy alone.
+/// Like [`append`], and adds `bytes` to `out`, which may take no longer than the copy alone. The CRC is that
+/// of the copy, even if a C program is changing the original.
 #[inline]
 pub fn append_and_copy(crc: u32, bytes: &[u8], out: &mut Vec<u8>) -> u32 {
     #[cfg(all(feature = "crc-fast", target_arch = "x86_64"))]
-    if let Some(kernel) = x86::Kernel::fastest() {
-        return kernel.append_and_copy(crc, bytes, out);
-    }
+    let (crc, bytes) =
+        x86::Kernel::fastest().map_or((crc, bytes), |kernel| kernel.start_copy(crc, bytes, out));
     out.extend_from_slice(bytes);
-    portable(crc, bytes)
+    append(crc, &out[out.len() - bytes.len()..])
 }
 
 fn portable(crc: u32, bytes: &[u8]) -> u32 {
@@ -55,14 +55,17 @@ fn portable(crc: u32, bytes: &[u8]) -> u32 {
 #[cfg(test)]
 mod tests {
     /// Tries every length and alignment, from the start and after other bytes.
-    fn check(append: impl Fn(u32, &[u8]) -> u32, copy: impl Fn(u32, &[u8], &mut Vec<u8>) -> u32) {
+    fn check(append: impl Fn(u32, &[u8]) -> u32) {
         let bytes: Vec<u8> = (0..70_000u32).map(|i| (i.wrapping_mul(2_654_435_761) >> 24) as u8).collect();
         for len in (0..2100).chain(5200..5300).chain([16_384, 64_768, 65_535]) {
             let data = &bytes[len % 67..][..len];
             let expected = crc32c::crc32c(data);
             for (before, rest) in [data.split_at(0), data.split_at(len / 5)] {
                 let (crc, mut out) = (crc32c::crc32c(before), before.to_vec());
-                assert_eq!((append(crc, rest), copy(crc, rest, &mut out)), (expected, expected));
+                assert_eq!(
+                    (append(crc, rest), super::append_and_copy(crc, rest, &mut out)),
+                    (expected, expected)
+                );
                 assert_eq!(out, data);
             }
         }
@@ -70,13 +73,10 @@ mod tests {
 
     #[test]
     fn every_means_that_this_processor_has_agrees_with_the_baseline() {
-        check(super::portable, super::append_and_copy);
+        check(super::portable);
         #[cfg(all(feature = "crc-fast", target_arch = "x86_64"))]
         for kernel in super::x86::Kernel::all() {
-            check(
-                |crc, bytes| kernel.append(crc, bytes),
-                |crc, bytes, out| kernel.append_and_copy(crc, bytes, out),
-            );
+            check(|crc, bytes| kernel.append(crc, bytes));
         }
     }
 }

@@ -5,6 +5,7 @@
 //! later line. What is left in the end goes through the `crc32` instruction.
 #![allow(unsafe_code)]
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::sync::OnceLock;
 
@@ -15,6 +16,7 @@ const LINE: usize = 64;
 const LANES: usize = 4;
 /// The processor's own prefetching stops at each page.
 const PREFETCH_AHEAD: usize = 2048;
+/// From this length on, lines start where cache lines do: a load that straddles two is slow.
 const ALIGN_FROM: usize = 4096;
 
 type Line = [u8; LINE];
@@ -41,41 +43,46 @@ impl Kernel {
 
     #[inline]
     pub(crate) fn append(self, crc: u32, bytes: &[u8]) -> u32 {
-        // A load that straddles two cache lines is slow.
         let head = if bytes.len() >= ALIGN_FROM { bytes.as_ptr().addr().wrapping_neg() % LINE } else { 0 };
-        let crc = if head > 0 { self.run(crc, &bytes[..head], |_| {}) } else { crc };
-        self.run(crc, &bytes[head..], |_| {})
+        let (head, bytes) = bytes.split_at(head);
+        // SAFETY: `self` exists, so `all` found the features of the functions that it chooses.
+        !unsafe {
+            let state = if head.is_empty() { !crc } else { by_bytes(!crc, head) };
+            let (state, rest) = if self.avx512 { avx512(state, bytes, |_| {}) } else { avx2(state, bytes) };
+            by_bytes(state, rest)
+        }
     }
 
+    /// Adds to `out` and to `crc` as much of `bytes` as it can in one pass. Returns the CRC, and the rest.
     #[inline]
-    pub(crate) fn append_and_copy(self, crc: u32, bytes: &[u8], out: &mut Vec<u8>) -> u32 {
+    pub(crate) fn start_copy<'a>(self, crc: u32, bytes: &'a [u8], out: &mut Vec<u8>) -> (u32, &'a [u8]) {
+        if !self.avx512 {
+            return (crc, bytes);
+        }
         out.reserve(bytes.len());
-        let mut end = out.spare_capacity_mut().as_mut_ptr().cast::<u8>();
-        // SAFETY: the pieces add up to `bytes`, for which there is room, and which cannot lie within `out`.
-        let crc = self.run(crc, bytes, move |piece| unsafe {
-            end.copy_from_nonoverlapping(piece.as_ptr(), piece.len());
-            end = end.add(piece.len());
-        });
-        // SAFETY: so that much has been written.
-        unsafe { out.set_len(out.len() + bytes.len()) };
-        crc
-    }
-
-    /// Hands all of `bytes` to `copy`, piece by piece while they are in registers.
-    #[inline]
-    fn run(self, crc: u32, bytes: &[u8], copy: impl FnMut(&[u8])) -> u32 {
-        // SAFETY: `self` exists, so `all` found the features of the function that it chooses.
-        !unsafe { if self.avx512 { avx512(!crc, bytes, copy) } else { avx2(!crc, bytes, copy) } }
+        let mut end = out.spare_capacity_mut().as_mut_ptr().cast::<__m512i>();
+        // SAFETY: `all` found the features. There is room for all of `bytes`, and the lines stored are those
+        // before `rest`.
+        unsafe {
+            let (state, rest) = avx512(!crc, bytes, move |line| {
+                end.write_unaligned(line);
+                end = end.add(1);
+            });
+            out.set_len(out.len() + bytes.len() - rest.len());
+            (!state, rest)
+        }
     }
 }
 
+/// Hands each line that it takes to `store`.
 #[target_feature(enable = "avx512f,vpclmulqdq")]
-fn avx512(state: u32, bytes: &[u8], mut copy: impl FnMut(&[u8])) -> u32 {
+fn avx512(state: u32, bytes: &[u8], mut store: impl FnMut(__m512i)) -> (u32, &[u8]) {
     let lift = |state: u32, line: &Line| {
         let [a, b, c, d, e, f, g, h] = words(line);
-        let vector = _mm512_setr_epi64(a, b, c, d, e, f, g, h);
-        // SAFETY: both types are 64 plain bytes. Copying `line` instead would load it again.
-        copy(&unsafe { std::mem::transmute::<__m512i, Line>(vector) });
+        let mut vector = _mm512_setr_epi64(a, b, c, d, e, f, g, h);
+        // SAFETY: it has no instruction. It keeps the compiler from loading the line again, once it has changed.
+        unsafe { asm!("/* {0} */", inout(zmm_reg) vector, options(nomem, nostack, preserves_flags)) };
+        store(vector);
         _mm512_xor_si512(vector, _mm512_zextsi128_si512(_mm_cvtsi32_si128(state as i32)))
     };
     let fold = |sum, [a, b]: Factors, onto| {
@@ -85,16 +92,15 @@ fn avx512(state: u32, bytes: &[u8], mut copy: impl FnMut(&[u8])) -> u32 {
     };
     let finish =
         |sum| by_vector(by_vector(0, _mm512_castsi512_si256(sum)), _mm512_extracti64x4_epi64::<1>(sum));
-    by_bytes(by_lines(state, bytes, lift, fold, finish), copy)
+    by_lines(state, bytes, lift, fold, finish)
 }
 
 /// Here the `crc32` instruction keeps up with the multiplier, so they work side by side. The first half of
 /// each line is replaced by zeros, and its CRC added to the second half.
 #[target_feature(enable = "avx2,vpclmulqdq")]
-fn avx2(state: u32, bytes: &[u8], mut copy: impl FnMut(&[u8])) -> u32 {
+fn avx2(state: u32, bytes: &[u8]) -> (u32, &[u8]) {
     let lift = |state: u32, line: &Line| {
         let [first @ .., e, f, g, h] = words(line);
-        copy(line);
         let carry = _mm256_zextsi128_si256(_mm_cvtsi32_si128(by_words(state, first) as i32));
         _mm256_xor_si256(_mm256_setr_epi64x(e, f, g, h), carry)
     };
@@ -103,7 +109,7 @@ fn avx2(state: u32, bytes: &[u8], mut copy: impl FnMut(&[u8])) -> u32 {
         let first = _mm256_clmulepi64_epi128::<0x00>(sum, factors);
         _mm256_xor_si256(_mm256_xor_si256(first, onto), _mm256_clmulepi64_epi128::<0x11>(sum, factors))
     };
-    by_bytes(by_lines(state, bytes, lift, fold, |sum| by_vector(0, sum)), copy)
+    by_lines(state, bytes, lift, fold, |sum| by_vector(0, sum))
 }
 
 /// `lift` makes a vector that stands for a line and the state before it, `fold` moves one vector onto a
@@ -136,8 +142,7 @@ fn by_lines<V: Copy>(
 
 #[inline]
 #[target_feature(enable = "avx2")]
-fn by_bytes((mut state, bytes): (u32, &[u8]), mut copy: impl FnMut(&[u8])) -> u32 {
-    copy(bytes);
+fn by_bytes(mut state: u32, bytes: &[u8]) -> u32 {
     let (words, mut rest) = bytes.as_chunks();
     state = by_words(state, words.iter().map(|word| i64::from_le_bytes(*word)));
     if let Some((half, odd)) = rest.split_first_chunk() {

@@ -43,8 +43,7 @@ impl Encoder {
         self.encode_parts(&[], ulpdu, out);
     }
 
-    /// Appends the FPDU of `header` followed by `payload` to `out`. It may take the CRC from `payload`
-    /// while it copies, whereas [`begin`](Self::begin) takes it from the copy.
+    /// Appends the FPDU of `header` followed by `payload` to `out`.
     ///
     /// # Panics
     /// If the ULPDU is longer than the length field can say.

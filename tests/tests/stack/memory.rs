@@ -1,6 +1,7 @@
 //! Regions, windows and protection domains: the rules of RFC 5040 8.1.1 and RFC 5042.
 
 use std::collections::HashSet;
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use iwarp_harness::{Config, Frame, Peer};
 use iwarp_tests::endpoint::{Endpoint, all_rights, defaults, pattern};
@@ -277,6 +278,33 @@ fn raw_memory_is_used_until_its_region_is_dropped_and_no_longer() {
     drop(bytes);
     client.run(SendRequest::send(0, "into freed memory"));
     assert!(matches!(server.next().result, Err(Error::LocalProtection)));
+}
+
+/// It breaks `register_raw`'s second rule, as C programs do.
+#[test]
+fn raw_memory_that_changes_as_it_is_copied_out_gives_no_crc_error() {
+    let options = defaults().fpdu_size(Some(1448));
+    let (client, server) = Endpoint::pair_with(&options, &options);
+    let bytes = [const { AtomicU8::new(0) }; 3000];
+    // SAFETY: `bytes` outlives the region, and the device only reads it.
+    let changing =
+        unsafe { client.pd.register_raw(std::ptr::NonNull::from(&bytes).cast(), 3000, all_rights()) }
+            .unwrap();
+    let sink = server.region(3000);
+    std::thread::scope(|scope| {
+        let traffic = scope.spawn(|| {
+            for _ in 0..40 {
+                let writes =
+                    (0..100).map(|_| SendRequest::write(0, changing.slice(..).unwrap(), sink.remote()));
+                client.qp.post_send_list(writes.map(SendRequest::unsignaled)).unwrap();
+                server.run(SendRequest::read(0, vec![0; 3000], changing.remote()));
+                client.round_trip();
+            }
+        });
+        while !traffic.is_finished() {
+            bytes.iter().step_by(29).for_each(|byte| _ = byte.fetch_add(1, Ordering::Relaxed));
+        }
+    });
 }
 
 #[test]

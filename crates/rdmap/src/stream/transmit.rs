@@ -60,8 +60,8 @@ struct Turn<'a, T> {
 }
 
 impl<W: Buffer> Stream<W> {
-    /// Sends what can be sent, and completes what TCP has taken. It frames `budget` bytes at most, and the
-    /// rest of the FPDU that crosses that mark. What TCP refuses of those stays in the stream's memory.
+    /// Sends what can be sent, and completes what TCP has taken. It stops framing at the first FPDU that
+    /// ends `budget` bytes or more from the start. What TCP refuses of those stays in the stream's memory.
     pub fn transmit(
         &mut self,
         host: &mut impl Host<Work = W>,
@@ -73,7 +73,7 @@ impl<W: Buffer> Stream<W> {
             return;
         }
         self.outbox.retry(transport);
-        let end = self.outbox.encoder.offset().saturating_add(budget as u64);
+        let end = self.outbox.encoder.offset().saturating_add(budget.max(1) as u64);
         let mut turn = Turn { transport, batch: &mut scratch.batch, end, asked_mss: false, has_lent: false };
         while self.outbox.is_clear() && self.outbox.encoder.offset() < turn.end && self.has_message() {
             if let Err(ending) = self.frame(host, &mut turn) {
@@ -246,16 +246,16 @@ impl<W: Buffer> Stream<W> {
                 self.negotiated.send.mulpdu(self.config.fpdu_size.unwrap_or_else(|| turn.transport.mss()));
         }
         let company = !turn.batch.is_empty() || !self.responses.is_empty() || self.send_queue.unsent() > 1;
-        let usual = if company && remaining.end < SHARE_BELOW { Handling::Copy } else { Handling::Lend };
+        let lend = !(company && remaining.end < SHARE_BELOW);
         let (outbox, segmenter) = (&mut self.outbox, &mut outgoing.segmenter);
         let mut cutter =
             Cutter { outbox, turn, segmenter, mulpdu: self.mulpdu, one: self.config.align_fpdus };
         self.sent.fpdus += match outgoing.source {
             // An empty message touches no memory, and its STag is not checked (RFC 5040 5.2.1).
-            _ if remaining.is_empty() => cutter.cut(&[], Handling::Copy),
+            _ if remaining.is_empty() => cutter.cut(&[], false),
             Source::Request => {
                 let entry = self.send_queue.current();
-                let framed = match entry.work.read(remaining.start, |bytes| cutter.cut(bytes, usual)) {
+                let framed = match entry.work.read(remaining.start, |bytes| cutter.cut(bytes, lend)) {
                     Some(0) => cutter.gather(&entry.work),
                     framed => framed,
                 };
@@ -268,7 +268,7 @@ impl<W: Buffer> Stream<W> {
             Source::Response(request, origin) => {
                 let (rest, crc) = (request.after(remaining.start as u32), self.negotiated.send.crc);
                 host.read_tagged(rest.source, remaining.len(), |bytes, steady| {
-                    cutter.cut(bytes, if steady || !crc { usual } else { Handling::Snapshot })
+                    cutter.cut(bytes, lend && (steady || !crc))
                 })
                 .map_err(|error| origin.read_fault(error.in_request(), &rest))?
             }
@@ -337,16 +337,6 @@ pub(super) fn execute(
     Ok(AtomicResponse { id: request.id, original })
 }
 
-/// How payload bytes reach TCP.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Handling {
-    /// From where they are, if the framing allows and they are enough.
-    Lend,
-    Copy,
-    /// They may change, so they are copied before their CRC is taken.
-    Snapshot,
-}
-
 /// Turns lent bytes of one message into FPDUs. Each method returns how many it made.
 struct Cutter<'a, 'b, T> {
     outbox: &'a mut Outbox,
@@ -360,22 +350,14 @@ struct Cutter<'a, 'b, T> {
 impl<T: Transport> Cutter<'_, '_, T> {
     /// Frames the segments that lie wholly in `bytes`, the message from its first unsent byte on.
     #[inline]
-    fn cut(&mut self, mut bytes: &[u8], handling: Handling) -> u64 {
+    fn cut(&mut self, mut bytes: &[u8], lend: bool) -> u64 {
         let in_one_piece = !self.outbox.encoder.framing().markers;
-        if handling == Handling::Lend && in_one_piece && self.segmenter.next_len(self.mulpdu) >= LEND_FROM {
+        if lend && in_one_piece && self.segmenter.next_len(self.mulpdu) >= LEND_FROM {
             return self.lend(bytes);
         }
         let mut count = 0;
         while let Some((header, payload)) = self.take(&mut bytes, count) {
-            let (encoder, header) = (&mut self.outbox.encoder, header.encode());
-            if handling == Handling::Snapshot {
-                let mut fpdu = encoder.begin(header.len() + payload.len(), self.turn.batch);
-                fpdu.put(&header);
-                fpdu.put(payload);
-                fpdu.finish();
-            } else {
-                encoder.encode_parts(&header, payload, self.turn.batch);
-            }
+            self.outbox.encoder.encode_parts(&header.encode(), payload, self.turn.batch);
             count += 1;
         }
         count as u64

@@ -84,7 +84,8 @@ impl ProtectionDomain {
     ///
     /// C programs do break the second rule, as they may under DMA. The device only ever copies and
     /// checksums such bytes, and copies what a peer Reads before it takes the CRC, so what they get in
-    /// practice is torn data. Rust gives no guarantee for it.
+    /// practice is torn data, or a CRC error if they change a long Send or Write that they have posted. Rust
+    /// gives no guarantee for it.
     pub unsafe fn register_raw(
         &self,
         start: NonNull<u8>,
