@@ -123,3 +123,13 @@ fn a_wait_that_is_set_aside_holds_up_no_other() {
     client.qp.disconnect();
     assert!(matches!(iwarp_tests::endpoint::finish(events.next()), Some(rnic_sim::Event::QpClosed { .. })));
 }
+
+#[test]
+fn a_write_longer_than_a_turn_and_the_send_that_announces_it_go_without_a_poll() {
+    let (client, server) = Endpoint::pair();
+    let region = server.region(300_000);
+    server.receive(0, 4);
+    client.post(SendRequest::write(0, vec![0; 300_000], region.remote()));
+    client.post(SendRequest::send(1, "done"));
+    assert_eq!(client.qp.counters().sent.sends, 1);
+}

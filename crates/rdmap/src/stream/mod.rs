@@ -321,6 +321,12 @@ impl<W: crate::Buffer> Stream<W> {
         self.output == Half::Open && (self.is_blocked() || self.has_message() || self.ready_to_shut_down())
     }
 
+    /// How many requests have not been framed to their end.
+    #[inline]
+    pub fn unsent(&self) -> u64 {
+        self.send_queue.unsent()
+    }
+
     /// Whether the transport refused bytes that are still waiting.
     #[inline]
     pub fn is_blocked(&self) -> bool {

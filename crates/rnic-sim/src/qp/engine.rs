@@ -105,10 +105,7 @@ impl Engine {
         let mut state = self.lock();
         self.enqueue(&mut state, request)?;
         let State { link: Some(link), queues, .. } = &mut *state else { return Ok(()) };
-        // Earlier requests are waiting for their turn or for room, and this one will follow them.
-        if !link.interest.contains(EventFlags::OUT)
-            && link.send_or_defer(&mut Host::new(self, queues), len, || self.reactor.defer(self))
-        {
+        if link.send_or_defer(&mut Host::new(self, queues), len, || self.reactor.defer(self)) {
             self.settle(&mut state);
         }
         Ok(())

@@ -85,6 +85,10 @@ impl Link {
         len: usize,
         defer: impl FnOnce() -> bool,
     ) -> bool {
+        // Earlier requests wait for a turn or for room, and this one will follow them.
+        if self.interest.contains(EventFlags::OUT) && self.stream.unsent() > UNDELAYED_POSTS.into() {
+            return false;
+        }
         let bytes = self.deferred + len + FRAMING_BYTES;
         let in_a_row = match self.last_post {
             _ if self.deferred > 0 => UNDELAYED_POSTS,
