@@ -25,7 +25,8 @@ macro_rules! structs {
                 let name = concat!("struct ", stringify!($name));
                 facts.push((format!("sizeof({name})"), size_of::<$name>() as i64));
                 $(
-                    if let [.., path] = [stringify!($field) $(, $path)?] && !path.starts_with('_') {
+                    let [.., path] = [stringify!($field) $(, $path)?];
+                    if !path.starts_with('_') {
                         facts.push((format!("offsetof({name}, {path})"), std::mem::offset_of!($name, $field) as i64));
                         facts.push((format!("sizeof((({name} *)0)->{path})"), size_of::<$type>() as i64));
                     }
