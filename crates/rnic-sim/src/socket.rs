@@ -203,14 +203,15 @@ mod tests {
     #[test]
     fn a_one_way_flow_gets_prompt_acks_and_a_wide_window_and_one_byte_still_wakes_its_reader() {
         let (mut socket, mut peer) = pair();
-        let before = socket.options().recv_buffer_size().unwrap();
+        let limits = std::fs::read_to_string("/proc/sys/net/ipv4/tcp_rmem").unwrap();
+        let most: usize = limits.split_whitespace().last().unwrap().parse().unwrap();
         socket.options().set_tcp_quickack(false).unwrap();
         while socket.bulk_reads < ONE_WAY_AFTER {
             peer.write_all(&[0; BULK_LEN]).unwrap();
             socket.read(&mut [IoSliceMut::new(&mut [0; BULK_LEN])]).unwrap();
         }
         assert!(socket.options().tcp_quickack().unwrap());
-        assert!(socket.options().recv_buffer_size().unwrap() > 8 * before);
+        assert!(socket.options().recv_buffer_size().unwrap() >= (most / 2).min(BULK_WINDOW as usize));
         peer.write_all(&[0]).unwrap();
         let patience = Timespec { tv_sec: 30, tv_nsec: 0 };
         assert_eq!(poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(&patience)), Ok(1));

@@ -26,12 +26,19 @@ pub struct End {
     pub host: Host,
     pub posted: usize,
     receives: usize,
+    budget: usize,
 }
 
 impl End {
     pub fn new(negotiated: Negotiated, config: Config, memory: Vec<u8>) -> Self {
         let host = Host::new(memory);
-        Self { stream: Stream::new(negotiated, config, host.now), host, posted: 0, receives: 0 }
+        Self {
+            stream: Stream::new(negotiated, config, host.now),
+            host,
+            posted: 0,
+            receives: 0,
+            budget: 256 << 10,
+        }
     }
 
     pub fn post(&mut self, operation: Operation, fence: bool, bytes: Vec<u8>, piece: usize) {
@@ -61,7 +68,7 @@ impl End {
                 self.stream.receive(&mut self.host, wire, scratch);
             }
             if self.stream.wants_write() {
-                self.stream.transmit(&mut self.host, wire, scratch, 256 * 1024);
+                self.stream.transmit(&mut self.host, wire, scratch, self.budget);
             }
         });
         assert!(self.stream.spare_capacity() < BUFFER_BOUND);
@@ -144,6 +151,7 @@ pub fn run(dice: &mut Dice<'_>, damage: Option<(usize, usize, Damage)>) -> [usiz
             end.stream.trim();
         }
         let [output, input] = pipes.get_disjoint_mut([side, 1 - side]).unwrap();
+        end.budget = dice.pick(&[0, 3000, 256 << 10, 1 << 20]);
         moved |= end.turn(&mut Wire { input, output, quantum: dice.range(1..=quantum), mss });
         if moved {
             idle = [false; 2]

@@ -46,8 +46,10 @@ impl Outbox {
     pub(super) fn write(&mut self, transport: &mut impl Transport, mut pieces: &mut [IoSlice<'_>]) {
         let result = transport.write(pieces);
         IoSlice::advance_slices(&mut pieces, self.taken(result));
-        if self.error.is_none() {
-            self.backlog.reserve(pieces.iter().map(|piece| piece.len()).sum());
+        if self.error.is_none() && !pieces.is_empty() {
+            let len: usize = pieces.iter().map(|piece| piece.len()).sum();
+            // Doubling would turn the longest write's megabyte into two.
+            self.backlog.reserve_exact(len.next_power_of_two().min(len.next_multiple_of(1 << 16)));
             pieces.iter().for_each(|piece| self.backlog.extend_from_slice(piece));
         }
     }
