@@ -48,7 +48,11 @@ impl Kernel {
         // SAFETY: `self` exists, so `all` found the features of the functions that it chooses.
         !unsafe {
             let state = if head.is_empty() { !crc } else { by_bytes(!crc, head) };
-            let (state, rest) = if self.avx512 { avx512(state, bytes, |_| {}) } else { avx2(state, bytes) };
+            let (state, rest) = match self.avx512 {
+                _ if bytes.len() < LANES * LINE => (state, bytes),
+                true => avx512(state, bytes, |_| {}),
+                false => avx2(state, bytes),
+            };
             by_bytes(state, rest)
         }
     }
@@ -65,6 +69,7 @@ impl Kernel {
         // before `rest`.
         unsafe {
             let (state, rest) = avx512(!crc, bytes, move |line| {
+                prefetch_after(end);
                 end.write_unaligned(line);
                 end = end.add(1);
             });
@@ -170,9 +175,14 @@ fn by_words(state: u32, words: impl IntoIterator<Item = i64>) -> u32 {
 
 #[inline]
 #[allow(unused_unsafe, reason = "the hint is safe only in later versions of Rust")]
-fn words(line: &Line) -> [i64; 8] {
+fn prefetch_after<T>(address: *const T) {
     // SAFETY: every x86-64 has this hint, which accesses no memory and so takes any address.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().wrapping_add(PREFETCH_AHEAD).cast()) };
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.wrapping_byte_add(PREFETCH_AHEAD).cast()) };
+}
+
+#[inline]
+fn words(line: &Line) -> [i64; 8] {
+    prefetch_after(line);
     std::array::from_fn(|index| i64::from_le_bytes(line.as_chunks().0[index]))
 }
 
