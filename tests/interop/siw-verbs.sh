@@ -4,12 +4,15 @@
 . "$(dirname "$0")/lib.sh"
 
 # The emulated guest is slow enough for our close to overtake it: siw then fails a Send that has arrived,
-# or drops a reject that it has not read yet. So our first FIN is lost, and TCP repeats it 200 ms later.
+# or drops a reject that it has not read yet. So our FINs are lost for 300 ms. Losing only the first is not
+# enough, since the next ACK to arrive makes TCP try again.
 nft 'table inet slow_close {
   set seen { type inet_service . inet_service; flags dynamic; }
+  set held { type inet_service . inet_service; flags dynamic, timeout; timeout 300ms; }
   chain output {
     type filter hook output priority 0
-    tcp flags & fin == fin tcp sport . tcp dport != @seen add @seen { tcp sport . tcp dport } drop
+    tcp flags & fin == fin tcp sport . tcp dport != @seen add @seen { tcp sport . tcp dport } add @held { tcp sport . tcp dport }
+    tcp flags & fin == fin tcp sport . tcp dport @held drop
   }
 }'
 
