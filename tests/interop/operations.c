@@ -35,11 +35,12 @@ static void complete(int count)
 		CHECK(rdma_get_send_comp(id, &wc) == 1 && wc.status == IBV_WC_SUCCESS);
 }
 
-static void act(void)
+static void act(int second)
 {
 	const uint32_t sizes[] = { 0, 5, 1449, LARGE };
 
-	for (int i = 0; i < 4; i++) {
+	/* Once siw has sent other things, it sometimes answers an empty Read with data. */
+	for (int i = second; i < 4; i++) {
 		memset(memory.sink, 0, LARGE);
 		post(IBV_WR_RDMA_WRITE, memory.source + 3 - i, sizes[i], 0, 0, 0);
 		/* siw refuses a Read with no buffer, even an empty one. */
@@ -115,8 +116,11 @@ int main(int argc, char **argv)
 		CHECK(!(server ? rdma_accept : rdma_connect)(id, &param));
 		if (!server)
 			memcpy(&theirs, id->event->param.conn.private_data, sizeof(theirs));
-		(server ? be_acted_on : act)();
-		(server ? act : be_acted_on)();
+		if (server)
+			be_acted_on();
+		act(server);
+		if (!server)
+			be_acted_on();
 		/* Only now: a failure in the instant after siw accepts can crash its kernel. */
 		theirs.rkey ^= 0x55555500;
 		if (terminate && !server)
