@@ -31,7 +31,7 @@ check() {
   if [ $status = 0 ]; then
     echo "ok    $name"
   else
-    echo "FAIL  $name"
+    echo "FAIL  $name (status $status)"
     tail -n 40 output | sed 's/^/      /'
     failures=$((failures + 1))
   fi

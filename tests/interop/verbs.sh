@@ -32,16 +32,18 @@ check ucmatose both "ucmatose -b 127.0.0.1 -p PORT -c 4" "ucmatose -s 127.0.0.1 
 check "ucmatose, migrating" both "ucmatose -b 127.0.0.1 -p PORT -m" "ucmatose -s 127.0.0.1 -p PORT -m" 'return status 0'
 check "rdma_server and rdma_client" both "rdma_server -s 127.0.0.1 -p PORT" "rdma_client -s 127.0.0.1 -p PORT" 'end 0'
 
-perftest() { both "$* -R -F -p PORT --source_ip 127.0.0.1" "$* -R -F -p PORT 127.0.0.1" '^ [0-9]+ +[0-9]+ +[0-9.]+ '; }
+# perftest 'COMMAND' [SERVER-FLAG]
+perftest() { both "$1 ${2:-} -R -F -p PORT --source_ip 127.0.0.1" "$1 -R -F -p PORT 127.0.0.1" '^ [0-9]+ +[0-9]+ +[0-9.]+ '; }
 for test in ib_{write,read,send,atomic}_{bw,lat}; do
   variants=("-n 200")
   [[ $test == *atomic* ]] || variants+=("-a -n 20")
   [[ $test == *lat ]] || variants+=("-b -n 200" "-q 8 -n 200")
-  # With fewer, ib_send_bw can run out of credits and then sleep on an event that a credit does not raise.
-  [[ $test == *write* ]] || variants+=("-e -n 1000")
+  [[ $test == *write* || $test == ib_send_bw ]] || variants+=("-e -n 1000")
   [[ $test != *send* ]] || variants+=("--use-srq -n 200")
   for variant in "${variants[@]}"; do check "$test $variant" perftest "$test $variant"; done
 done
+# A client that runs out of credits would sleep on an event, which the Write that brings more does not raise.
+check "ib_send_bw, the server with -e" perftest "ib_send_bw -n 1000" -e
 
 qperf_() {
   on ours "qperf -lp $port" &
