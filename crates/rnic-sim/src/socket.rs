@@ -3,8 +3,10 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::task::{Context, Poll, ready};
 
 use iwarp_rdmap::Transport;
+use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
 use socket2::SockRef;
 use tokio::io::Interest;
@@ -29,12 +31,25 @@ pub(crate) type Tap = Box<dyn Fn(SocketAddr, SocketAddr) -> Recorder + Send + Sy
 
 /// Has the current tokio runtime watch `source` for input.
 #[allow(deprecated, reason = "it is unsound only for a source whose descriptor changes, and ours never do")]
-pub(crate) fn watch_input<T: AsFd + AsRawFd>(source: T) -> io::Result<AsyncFd<T>> {
+pub(crate) fn watch_input<T: AsRawFd>(source: T) -> io::Result<AsyncFd<T>> {
     AsyncFd::with_interest(source, Interest::READABLE)
+}
+
+/// What a task that follows a socket learns of its input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Input {
+    /// Some has arrived.
+    Fresh,
+    /// The last read may have left some.
+    More,
 }
 
 /// A non-blocking socket, and the observer of its bytes.
 pub(crate) struct Socket {
+    /// Tokio's watch on `stream`. It comes first, to be dropped while the descriptor is open.
+    followed: Option<AsyncFd<RawFd>>,
+    /// The last read had room to spare.
+    drained: bool,
     stream: TcpStream,
     role: Role,
     recorder: Option<Recorder>,
@@ -56,6 +71,8 @@ impl Socket {
             Role::Responder => open(peer, local),
         });
         Ok(Self {
+            followed: None,
+            drained: false,
             stream,
             role,
             recorder,
@@ -75,6 +92,30 @@ impl Socket {
     /// Keeps TCP from packing later writes into the segment that ends this one.
     pub(crate) fn end_segment_with_each_write(&mut self) {
         self.flags |= SendFlags::EOR;
+    }
+
+    /// Has the current tokio runtime watch for input, until [`unfollow`](Self::unfollow).
+    pub(crate) fn follow(&mut self) {
+        self.followed = watch_input(self.stream.as_raw_fd()).ok();
+    }
+
+    pub(crate) fn unfollow(&mut self) {
+        self.followed = None;
+    }
+
+    /// Ready when a read is due, or with `None` if tokio does not watch the socket.
+    #[inline]
+    pub(crate) fn poll_input(&mut self, cx: &mut Context<'_>) -> Poll<Option<Input>> {
+        let Some(followed) = &self.followed else { return Poll::Ready(None) };
+        if !self.drained {
+            return Poll::Ready(Some(Input::More));
+        }
+        // Tokio reports only edges, but keeps reporting a FIN or a reset.
+        Poll::Ready(ready!(followed.poll_read_ready(cx)).ok().map(|mut ready| {
+            ready.clear_ready();
+            self.drained = false;
+            Input::Fresh
+        }))
     }
 
     #[inline]
@@ -112,10 +153,15 @@ impl Socket {
 impl Transport for Socket {
     #[inline]
     fn read(&mut self, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        let len = match into {
-            [only] => rustix::net::recv(&self.stream, &mut **only, RecvFlags::empty())?.0,
-            _ => rustix::io::readv(&self.stream, into)?,
+        let result = match into {
+            [only] => rustix::net::recv(&self.stream, &mut **only, RecvFlags::empty()).map(|(len, _)| len),
+            _ => rustix::io::readv(&self.stream, into),
         };
+        self.drained = match result {
+            Ok(len) => len < into.iter().map(|piece| piece.len()).sum(),
+            Err(error) => error == Errno::AGAIN,
+        };
+        let len = result?;
         if len >= BULK_LEN {
             self.note_bulk_read();
         }

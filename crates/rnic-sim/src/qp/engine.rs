@@ -1,7 +1,9 @@
 //! The state behind a queue pair. Any thread that holds its lock may move its bytes.
 
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
 use std::time::Instant;
 
 use iwarp_rdmap::{Host as _, Stream, Unfinished};
@@ -14,8 +16,8 @@ use super::link::Link;
 use super::{QpBuilder, QpCounters, QpState};
 use crate::cq::{Slots, claim};
 use crate::pending::Task;
-use crate::reactor::Reactor;
-use crate::socket::Socket;
+use crate::reactor::{Reactor, Watcher};
+use crate::socket::{Input, Socket};
 use crate::sync::{AtomicUsize, Mutex, MutexGuard};
 use crate::work::Work;
 use crate::{
@@ -217,8 +219,25 @@ impl Engine {
         moved
     }
 
-    pub(crate) fn set_watched(self: &Arc<Self>, watched: bool) {
-        self.drive(&mut self.lock(), |link, _| link.watched = watched);
+    pub(crate) fn set_watcher(self: &Arc<Self>, watcher: Watcher) {
+        self.drive(&mut self.lock(), |link, _| {
+            link.watched = watcher == Watcher::Epoll;
+            if watcher == Watcher::Tokio { link.socket.follow() } else { link.socket.unfollow() }
+        });
+    }
+
+    /// Serves input for as long as tokio watches for it and the stream has a use for it.
+    pub(crate) async fn follow(self: &Arc<Self>) {
+        let input = |cx: &mut Context<'_>| match &mut self.lock().link {
+            Some(link) if link.stream.wants_read() => link.socket.poll_input(cx),
+            _ => Poll::Ready(None),
+        };
+        while let Some(input) = poll_fn(input).await {
+            if input == Input::More {
+                tokio::task::yield_now().await;
+            }
+            self.turn(EventFlags::IN);
+        }
     }
 
     pub(super) fn disconnect(self: &Arc<Self>) {
@@ -336,10 +355,13 @@ impl Engine {
             }
             link.interest = interest;
         }
-        if let Some(at) = link.deadline()
-            && link.timer.as_ref().is_none_or(|(set, _)| at < *set)
-        {
-            link.timer = Some((at, self.spawn_timer(at)));
+        match link.deadline() {
+            Some(at) if link.timer.as_ref().is_none_or(|(set, _)| at < *set) => {
+                link.timer = Some((at, self.spawn_timer(at)));
+            }
+            // Any timer makes each of tokio's sleeps dearer. Later ones are left to run out, to be used again.
+            None if std::mem::take(&mut link.starting) => link.timer = None,
+            _ => {}
         }
     }
 

@@ -36,6 +36,8 @@ pub(super) struct Link {
     hung_up: bool,
     /// The task that calls back, and when it next will.
     pub(super) timer: Option<(Instant, Task)>,
+    /// The timers of startup may still be running.
+    pub(super) starting: bool,
     /// When to see whether the stream has been idle, and its byte count at the last look.
     idle_check: Option<(Instant, u64)>,
     /// When the last post was sent, and how many came in a row.
@@ -54,6 +56,7 @@ impl Link {
             watched: true,
             hung_up: false,
             timer: None,
+            starting: true,
             idle_check: None,
             last_post: None,
             deferred: 0,

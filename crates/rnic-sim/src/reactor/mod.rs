@@ -60,15 +60,31 @@ struct Hot {
     engine: std::sync::Weak<Engine>,
     streak: u32,
     polls: u32,
-    /// Epoll does not watch the engine's input.
-    unwatched: bool,
+    watcher: Watcher,
+}
+
+/// Who watches a socket for input.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Watcher {
+    #[default]
+    Epoll,
+    /// Nobody needs to: a poller reads it unasked.
+    Poller,
+    /// Tokio, for the task, which spares each message a second epoll set and three system calls.
+    Tokio,
 }
 
 impl Hot {
-    fn cool(&mut self) {
-        if std::mem::take(&mut self.unwatched) {
-            self.engine.upgrade().inspect(|engine| engine.set_watched(true));
+    #[inline]
+    fn hand_to(&mut self, watcher: Watcher) {
+        if std::mem::replace(&mut self.watcher, watcher) != watcher {
+            self.engine.upgrade().inspect(|engine| engine.set_watcher(watcher));
         }
+    }
+
+    fn cool(&mut self) {
+        self.hand_to(Watcher::Epoll);
+        self.streak = 0;
     }
 }
 
@@ -163,8 +179,32 @@ impl Reactor {
             return self.duty.poll(|| self.poll());
         }
         let flushed = self.flush();
-        self.hot.lock().cool();
+        self.cool();
         self.serve_ready() | flushed
+    }
+
+    /// Has epoll watch every socket again.
+    fn cool(&self) {
+        self.hot.lock().cool();
+    }
+
+    /// The task's turn, which leaves a hot queue pair hot.
+    fn serve(&self) -> bool {
+        let flushed = self.flush();
+        self.serve_ready() | flushed
+    }
+
+    /// Serves the hot queue pair, if there is one, for as long as it can do without epoll.
+    async fn follow(&self) {
+        let engine = {
+            let mut hot = self.hot.lock();
+            let engine = hot.engine.upgrade().filter(|_| hot.streak >= HOT_AFTER);
+            hot.hand_to(if engine.is_some() { Watcher::Tokio } else { Watcher::Epoll });
+            engine
+        };
+        let Some(engine) = engine else { return std::future::pending().await };
+        engine.follow().await;
+        self.cool();
     }
 
     #[inline]
@@ -186,9 +226,8 @@ impl Reactor {
         let mut hot = self.hot.try_lock().filter(|hot| hot.streak >= HOT_AFTER)?;
         hot.polls = hot.polls.wrapping_add(1);
         let engine = hot.engine.upgrade()?;
-        if !hot.unwatched && self.duty.will_look() {
-            hot.unwatched = true;
-            engine.set_watched(false);
+        if hot.watcher != Watcher::Poller && self.duty.will_look() {
+            hot.hand_to(Watcher::Poller);
         }
         Some((engine, hot.polls.is_multiple_of(ASK_EVERY)))
     }
@@ -206,7 +245,7 @@ impl Reactor {
                     hot.streak = hot.streak.saturating_add(1);
                 } else {
                     hot.cool();
-                    (hot.engine, hot.streak) = (Arc::downgrade(&engine), 0);
+                    hot.engine = Arc::downgrade(&engine);
                 }
             }
         }

@@ -162,7 +162,7 @@ impl Shift {
         let Reactor { duty, members, .. } = &*self.reactor;
         let mut fd = watch_input(self.reactor.as_fd()).ok();
         loop {
-            let busy = self.reactor.turn(Caller::Passer);
+            let busy = self.reactor.serve();
             {
                 let mut members = members.lock();
                 if members.engines.is_empty() {
@@ -173,6 +173,7 @@ impl Shift {
                 }
             }
             if duty.is_attended() {
+                self.reactor.cool();
                 return true;
             }
             duty.polls.store(0, Relaxed);
@@ -190,6 +191,7 @@ impl Shift {
                 biased;
                 Ok(mut ready) = fd.readable() => ready.clear_ready(),
                 () = duty.bell.notified() => {}
+                () = self.reactor.follow() => {}
             }
         }
     }
@@ -219,6 +221,7 @@ impl Shift {
             duty.parked.store(false, SeqCst);
         }
         duty.standing_by.store(false, SeqCst);
+        self.reactor.cool();
     }
 }
 
