@@ -44,8 +44,7 @@ pub(super) async fn run(
     let client = control.is_client();
     match spec.test {
         test if !test.is_latency() => end.stream(client || spec.bidirectional, &mut meter).await?,
-        _ if client => end.time_rounds(&mut meter).await?,
-        test if test.is_ping_pong() => end.echo().await?,
+        test if client || test.is_ping_pong() => end.rounds(client, &mut meter).await?,
         _ => {}
     }
     end.finish(client).await?;
@@ -64,6 +63,15 @@ struct Lane {
     received: u64,
 }
 
+impl Lane {
+    #[inline]
+    fn post(&mut self, request: SendRequest) -> Result<()> {
+        self.qp.post_send(request)?;
+        self.outstanding += 1;
+        Ok(())
+    }
+}
+
 struct End {
     spec: Spec,
     cq: CompletionQueue,
@@ -80,6 +88,8 @@ struct End {
     peers_finished: usize,
     batch: Vec<Completion>,
     reposts: Vec<RecvRequest>,
+    /// A latency test's receive buffer, between rounds.
+    spent: Option<Buffer>,
 }
 
 impl End {
@@ -102,6 +112,7 @@ impl End {
             peers_finished: 0,
             batch: Vec::new(),
             reposts: Vec::new(),
+            spent: None,
         })
     }
 
@@ -146,14 +157,18 @@ impl End {
 
     /// Where a message lands. As in perftest they share one buffer, unless they are to be checked.
     fn room(&self) -> Result<Buffer> {
-        Ok(if self.spec.verify { vec![0; self.spec.size].into() } else { self.sink.slice(..)? })
+        let own = self.spec.verify || self.spec.test == Test::SendLat;
+        Ok(if own { vec![0; self.spec.size].into() } else { self.sink.slice(..)? })
     }
 
     /// The request for message number `n` of a lane.
     fn request(&self, lane: usize, n: u64) -> Result<SendRequest> {
         let Spec { test, size, verify, .. } = self.spec;
         let shift = if verify || test == Test::WriteLat { measure::shift(n) } else { 0 };
-        let data = || self.source.slice(shift..shift + size);
+        let data = || match test.is_latency() && size <= self.pd.device().limits().inline {
+            true => Ok(Buffer::inline(&self.pattern[shift..][..size])),
+            false => self.source.slice(shift..shift + size),
+        };
         Ok(match test {
             Test::SendBw | Test::SendLat => SendRequest::send(n, data()?),
             Test::WriteBw | Test::WriteLat => SendRequest::write(n, data()?, self.remote_sink(lane)),
@@ -228,43 +243,67 @@ impl End {
         Ok(count as usize)
     }
 
-    async fn time_rounds(&mut self, meter: &mut Meter) -> Result<()> {
-        while let Some(n) = meter.next_round() {
+    /// The client times the rounds, and the server answers until the client has finished. As in perftest,
+    /// all that can be is done while the other end is at work.
+    async fn rounds(&mut self, client: bool, meter: &mut Meter) -> Result<()> {
+        let mut n = 0;
+        while !client || meter.next_round().is_some() {
+            let request = self.request(0, n)?;
             let began = Instant::now();
-            self.post(0, u64::MAX)?;
-            ensure!(self.await_peer(n).await?, "the server stopped early");
-            meter.end_round(began);
-        }
-        Ok(())
-    }
-
-    async fn echo(&mut self) -> Result<()> {
-        while self.await_peer(self.lanes[0].posted).await? {
-            self.post(0, u64::MAX)?;
+            if client {
+                self.lanes[0].post(request)?;
+                ensure!(self.await_peer(n).await?, "the server stopped early");
+                meter.end_round(began);
+            } else if self.await_peer(n).await? {
+                self.lanes[0].post(request)?;
+            } else {
+                break;
+            }
+            n += 1;
         }
         Ok(())
     }
 
     /// Waits for the peer's half of round `n`. Returns false if the peer has finished instead.
     async fn await_peer(&mut self, n: u64) -> Result<bool> {
-        let Spec { test, size, verify, .. } = self.spec;
+        let Spec { test, size, verify, wait, .. } = self.spec;
         let last_byte = self.pattern[measure::shift(n) + size - 1];
+        // The receive of the last round. A second one is posted, so the reply did not have to wait for this.
+        if let Some(buffer) = self.spent.take() {
+            self.lanes[0].qp.post_recv(RecvRequest::new(0, buffer))?;
+        }
         loop {
-            self.reap(test != Test::WriteLat, drop).await?;
-            let Lane { outstanding, received, .. } = self.lanes[0];
-            let arrived = match test {
-                Test::WriteLat => self.sink.with(|sink| sink[size - 1] == last_byte),
-                Test::SendLat => received > n,
-                _ => true,
+            let completion = match wait {
+                Wait::Block if test != Test::WriteLat => Some(self.cq.wait()),
+                Wait::Await if test != Test::WriteLat => Some(self.cq.next().await),
+                _ => self.cq.poll(),
             };
-            if arrived && outstanding == 0 {
-                if verify && test == Test::WriteLat {
-                    self.sink.with(|sink| measure::verify(&self.pattern, n, sink))?;
+            let Some(completion) = completion else {
+                if test == Test::WriteLat && self.sink.with(|sink| sink[size - 1] == last_byte) {
+                    if verify {
+                        self.sink.with(|sink| measure::verify(&self.pattern, n, sink))?;
+                    }
+                    return Ok(true);
                 }
+                continue;
+            };
+            if let Err(error) = &completion.result {
+                return Err(error.clone().into());
+            }
+            if completion.solicited {
+                self.peers_finished += 1;
+                return Ok(false);
+            }
+            if verify {
+                self.verify(&completion, n)?;
+            }
+            if completion.kind == CompletionKind::Recv {
+                self.spent = Some(completion.buffer);
                 return Ok(true);
             }
-            if self.peers_finished > 0 {
-                return Ok(false);
+            self.lanes[0].outstanding -= 1;
+            if !test.is_ping_pong() {
+                return Ok(true);
             }
         }
     }
@@ -276,10 +315,9 @@ impl End {
             self.reap(true, drop).await?;
         }
         for lane in &mut self.lanes {
-            lane.qp.post_send(SendRequest::send(FINISHED, Buffer::empty()).solicited())?;
-            lane.outstanding += 1;
+            lane.post(SendRequest::send(FINISHED, Buffer::empty()).solicited())?;
         }
-        let mut unsent = self.lanes.len();
+        let mut unsent: usize = self.lanes.iter().map(|lane| lane.outstanding).sum();
         while unsent > 0 || self.peers_finished < self.lanes.len() {
             unsent -= self.reap(true, drop).await?;
         }
@@ -289,7 +327,6 @@ impl End {
     /// Takes some completions, waiting for one if `wait`. Calls `freed` with the lane of each that was
     /// this end's own request, and returns how many were.
     async fn reap(&mut self, wait: bool, mut freed: impl FnMut(usize)) -> Result<usize> {
-        self.repost(0)?;
         let mut batch = std::mem::take(&mut self.batch);
         match self.spec.wait {
             Wait::Poll => while self.cq.poll_into(&mut batch, BATCH) == 0 && wait {},
@@ -327,10 +364,7 @@ impl End {
                 self.reposts.push(RecvRequest::new(0, completion.buffer));
             }
         }
-        // A reply goes first, since a second receive is posted.
-        if !self.spec.test.is_latency() {
-            self.repost(current.1)?;
-        }
+        self.repost(current.1)?;
         self.batch = batch;
         Ok(own)
     }
