@@ -38,6 +38,7 @@ pub fn append_and_copy(crc: u32, bytes: &[u8], out: &mut Vec<u8>) -> u32 {
     append(crc, &out[out.len() - bytes.len()..])
 }
 
+#[inline(never)]
 fn portable(crc: u32, bytes: &[u8]) -> u32 {
     #[cfg(feature = "crc-fast")]
     if crc == 0 {

@@ -43,16 +43,21 @@ impl Kernel {
 
     #[inline]
     pub(crate) fn append(self, crc: u32, bytes: &[u8]) -> u32 {
+        if bytes.len() >= LANES * LINE {
+            return self.append_lines(crc, bytes);
+        }
+        // SAFETY: `self` exists, so `all` found AVX2.
+        !unsafe { by_bytes(!crc, bytes) }
+    }
+
+    #[inline(never)]
+    fn append_lines(self, crc: u32, bytes: &[u8]) -> u32 {
         let head = if bytes.len() >= ALIGN_FROM { bytes.as_ptr().addr().wrapping_neg() % LINE } else { 0 };
         let (head, bytes) = bytes.split_at(head);
         // SAFETY: `self` exists, so `all` found the features of the functions that it chooses.
         !unsafe {
             let state = if head.is_empty() { !crc } else { by_bytes(!crc, head) };
-            let (state, rest) = match self.avx512 {
-                _ if bytes.len() < LANES * LINE => (state, bytes),
-                true => avx512(state, bytes, |_| {}),
-                false => avx2(state, bytes),
-            };
+            let (state, rest) = if self.avx512 { avx512(state, bytes, |_| {}) } else { avx2(state, bytes) };
             by_bytes(state, rest)
         }
     }

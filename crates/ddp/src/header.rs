@@ -81,22 +81,16 @@ impl Header {
 
     /// Parses the start of a segment, or gives `None` if it is too short. Reserved bits are ignored
     /// (RFC 5041 4.1).
-    #[inline]
+    #[inline(always)]
     pub fn parse(segment: &[u8]) -> Option<Self> {
-        let parsed = || -> nom::IResult<_, _, ()> {
-            let (rest, (control, ulp_control, word)) = (be_u8, be_u8, be_u32).parse(segment)?;
-            let (rest, target) = if control & TAGGED != 0 {
-                be_u64.map(|offset| Target::Tagged { stag: Stag(word), offset }).parse(rest)?
-            } else {
-                let (rest, (queue, msn, offset)) = (be_u32, be_u32, be_u32).parse(rest)?;
-                (rest, Target::Untagged { ulp_word: word, queue, msn, offset })
-            };
-            Ok((
-                rest,
-                Self { last: control & LAST != 0, version: control & VERSION_MASK, ulp_control, target },
-            ))
+        let (rest, (control, ulp_control, word)) = (be_u8::<_, ()>, be_u8, be_u32).parse(segment).ok()?;
+        let target = if control & TAGGED != 0 {
+            Target::Tagged { stag: Stag(word), offset: be_u64::<_, ()>(rest).ok()?.1 }
+        } else {
+            let (_, (queue, msn, offset)) = (be_u32::<_, ()>, be_u32, be_u32).parse(rest).ok()?;
+            Target::Untagged { ulp_word: word, queue, msn, offset }
         };
-        parsed().ok().map(|(_, header)| header)
+        Some(Self { last: control & LAST != 0, version: control & VERSION_MASK, ulp_control, target })
     }
 
     /// Whether the segment targets a tagged buffer.

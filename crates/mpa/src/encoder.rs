@@ -49,9 +49,20 @@ impl Encoder {
     /// If the ULPDU is longer than the length field can say.
     #[inline]
     pub fn encode_parts(&mut self, header: &[u8], payload: &[u8], out: &mut Vec<u8>) {
-        if self.framing == (Framing { crc: true, markers: false }) && payload.len() >= ONE_PASS_FROM {
-            return self.enclose(header, payload.len(), out, |crc, out| append_and_copy(crc, payload, out));
+        if self.framing.markers {
+            self.encode_marked(header, payload, out);
+        } else if self.framing.crc && payload.len() >= ONE_PASS_FROM {
+            self.enclose(header, payload.len(), out, |crc, out| append_and_copy(crc, payload, out));
+        } else {
+            let start = open(header, payload.len(), out);
+            out.extend_from_slice(payload);
+            pad(header.len() + payload.len(), out);
+            self.seal(start, out);
         }
+    }
+
+    #[inline(never)]
+    fn encode_marked(&mut self, header: &[u8], payload: &[u8], out: &mut Vec<u8>) {
         let mut fpdu = self.begin(header.len() + payload.len(), out);
         fpdu.put(header);
         fpdu.put(payload);
@@ -92,17 +103,41 @@ impl Encoder {
         out: &mut Vec<u8>,
         payload: impl FnOnce(u32, &mut Vec<u8>) -> u32,
     ) {
-        let (start, ulpdu_len) = (out.len(), header.len() + len);
+        let (start, ulpdu_len) = (open(header, len, out), header.len() + len);
         let sum =
             |crc, bytes: &[u8]| if self.framing.crc && !bytes.is_empty() { append(crc, bytes) } else { crc };
-        out.extend_from_slice(&length_field(ulpdu_len));
-        out.extend_from_slice(header);
-        let pad = &[0; 3][..pad_len(ulpdu_len)];
-        let crc = sum(payload(sum(0, &out[start..]), out), pad);
-        out.extend(pad);
+        let crc = payload(sum(0, &out[start..]), out);
+        let crc = sum(crc, pad(ulpdu_len, out));
         out.extend_from_slice(&crc.to_le_bytes());
-        self.offset += (LENGTH_LEN + ulpdu_len + pad.len() + CRC_LEN) as u64;
+        self.offset += (LENGTH_LEN + ulpdu_len + pad_len(ulpdu_len) + CRC_LEN) as u64;
     }
+
+    /// Ends the FPDU that fills `out` from `start` on.
+    #[inline]
+    fn seal(&mut self, start: usize, out: &mut Vec<u8>) {
+        let crc = if self.framing.crc { crc32c(&out[start..]) } else { 0 };
+        out.extend_from_slice(&crc.to_le_bytes());
+        self.offset += (out.len() - start) as u64;
+    }
+}
+
+/// Appends what comes before a payload of `len` bytes, and returns where that starts.
+#[inline]
+fn open(header: &[u8], len: usize, out: &mut Vec<u8>) -> usize {
+    let start = out.len();
+    out.extend_from_slice(&length_field(header.len() + len));
+    out.extend_from_slice(header);
+    start
+}
+
+/// Appends the pad, and returns it.
+#[inline]
+fn pad(ulpdu_len: usize, out: &mut Vec<u8>) -> &'static [u8] {
+    let pad = &[0; 3][..pad_len(ulpdu_len)];
+    if !pad.is_empty() {
+        out.extend_from_slice(pad);
+    }
+    pad
 }
 
 #[inline]
@@ -143,10 +178,8 @@ impl FpduWriter<'_> {
         if self.room() == 0 {
             self.put_marker();
         }
-        let crc = if self.encoder.framing.crc { crc32c(&self.out[self.start..]) } else { 0 };
-        self.out.extend_from_slice(&crc.to_le_bytes());
+        self.encoder.seal(self.start, self.out);
         debug_assert_eq!(self.out.len() - self.start, self.layout.wire_len(self.ulpdu_len));
-        self.encoder.offset += (self.out.len() - self.start) as u64;
         self.start = self.out.len();
     }
 

@@ -192,14 +192,9 @@ impl<W: Buffer> Stream<W> {
         while !range.is_empty() {
             range.start += self.lend_sink(host, segment, range.start, |sink| {
                 let len = sink.len().min(range.len());
-                match sink[..len].split_last_mut() {
-                    // Programs spin on the last byte of a Write, and then trust the rest.
-                    Some((last, rest)) if ends_write => {
-                        copy(range.start, rest);
-                        fence(Ordering::Release);
-                        copy(range.end - 1, slice::from_mut(last));
-                    }
-                    _ => copy(range.start, &mut sink[..len]),
+                match ends_write {
+                    true => end_write(&mut sink[..len], range.start, &copy),
+                    false => copy(range.start, &mut sink[..len]),
                 }
                 len
             })?;
@@ -378,6 +373,17 @@ impl<W: Buffer> Stream<W> {
             }
         }
         Ok(())
+    }
+}
+
+/// Has `copy` fill `sink` from payload byte `from` on. Programs spin on the last byte of a Write, and then
+/// trust the rest.
+#[inline]
+pub(super) fn end_write(sink: &mut [u8], from: usize, copy: impl Fn(usize, &mut [u8])) {
+    if let Some((last, rest)) = sink.split_last_mut() {
+        copy(from, rest);
+        fence(Ordering::Release);
+        copy(from + rest.len(), slice::from_mut(last));
     }
 }
 

@@ -6,6 +6,7 @@ mod outbox;
 mod receive;
 mod run;
 mod send_queue;
+mod short;
 mod transmit;
 
 use std::collections::VecDeque;
@@ -316,7 +317,7 @@ impl<W: crate::Buffer> Stream<W> {
     }
 
     /// Whether [`transmit`](Self::transmit) has something to do.
-    #[inline]
+    #[inline(always)]
     pub fn wants_write(&self) -> bool {
         self.output == Half::Open && (self.is_blocked() || self.has_message() || self.ready_to_shut_down())
     }
@@ -382,7 +383,7 @@ impl<W: crate::Buffer> Stream<W> {
     pub fn deadline(&self) -> Option<Instant> {
         let timers =
             [self.rtr_deadline, self.nudge_at, self.stalled.flatten(), self.close_deadline.map(|c| c.0)];
-        timers.into_iter().flatten().min()
+        if timers.iter().all(Option::is_none) { None } else { timers.into_iter().flatten().min() }
     }
 
     /// Acts on the timers that are due. Follow it with `receive` and `transmit`. `held` is how many bytes

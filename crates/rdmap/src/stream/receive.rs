@@ -142,7 +142,7 @@ impl<W: Buffer> Stream<W> {
     #[inline]
     fn digest(&mut self, host: &mut impl Host<Work = W>, bytes: &[u8]) -> Result<usize, Ending> {
         let mut rest = bytes;
-        loop {
+        while !rest.is_empty() {
             let used = if let Some(direct) = self.direct.take() {
                 self.continue_direct(host, direct, rest)?
             } else if let Some(fpdu) = self.decoder.peek(rest) {
@@ -151,11 +151,12 @@ impl<W: Buffer> Stream<W> {
                 self.begin_direct(host, rest)?
             };
             if used == 0 {
-                return Ok(bytes.len() - rest.len());
+                break;
             }
             self.decoder.advance(used);
             rest = &rest[used..];
         }
+        Ok(bytes.len() - rest.len())
     }
 
     /// Verifies, checks and places one FPDU, in that order (RFC 5044 6, RFC 5041 7.1). Others of
@@ -171,6 +172,20 @@ impl<W: Buffer> Stream<W> {
             debug!(target: "iwarp::mpa", connection = self.config.id, %error, "bad FPDU");
             Ending::Violation(Terminate::new(error.into()))
         })?;
+        if fpdu.contiguous().is_some_and(|segment| self.receive_short(host, segment)) {
+            self.expect_large = false;
+            return Ok(fpdu.wire().len());
+        }
+        self.on_segment(host, fpdu, bytes)
+    }
+
+    #[inline(never)]
+    fn on_segment(
+        &mut self,
+        host: &mut impl Host<Work = W>,
+        fpdu: &Fpdu<'_>,
+        bytes: &[u8],
+    ) -> Result<usize, Ending> {
         // No code is assigned to a segment shorter than its header.
         let origin = Origin::of(fpdu)
             .ok_or_else(|| Ending::Violation(Terminate::new(Cause::OPERATION_UNSPECIFIED)))?;

@@ -68,6 +68,10 @@ impl<W> SendQueue<W> {
     #[inline]
     pub(super) fn has_ready(&self, depth: usize) -> bool {
         self.next < self.limit && {
+            // Only Reads and atomics that are under way can hold it back.
+            if self.awaiting.is_empty() && depth > 0 {
+                return true;
+            }
             let entry = &self.entries[(self.next - self.first) as usize];
             let fenced = entry.fence && !self.awaiting.is_empty();
             !fenced && (!awaits_response(&entry.operation) || self.awaiting.len() < depth)
@@ -88,6 +92,16 @@ impl<W> SendQueue<W> {
             self.awaiting.push_back(self.next);
         }
         self.next += 1;
+    }
+
+    /// The payload of the current request has been framed, up to this stream offset.
+    #[inline]
+    pub(super) fn end_payload(&mut self, offset: u64) {
+        match &mut self.current().operation {
+            // The Immediate Data follows as a message of its own.
+            Operation::Immediate { write, .. } => *write = None,
+            _ => self.advance(State::Framed(offset)),
+        }
     }
 
     /// The oldest Read, or the oldest atomic, that awaits its response.

@@ -2,9 +2,9 @@
 
 use std::io::IoSlice;
 
-use iwarp_ddp::{Header, Segmenter, Stag};
+use iwarp_ddp::{Header, Segmenter, Stag, Target};
 use iwarp_mpa::{MAX_MULPDU, Rtr};
-use tracing::trace;
+use tracing::{Level, enabled, trace};
 
 use super::outbox::Outbox;
 use super::send_queue::State;
@@ -197,11 +197,36 @@ impl<W: Buffer> Stream<W> {
             }
         };
         self.count(opcode, &header, len as usize);
+        if self.frame_short(turn, &header, len as usize) {
+            return Ok(());
+        }
         self.frame_payload(
             host,
             turn,
             Outgoing { segmenter: Segmenter::new(header, len), source: Source::Request },
         )
+    }
+
+    /// Frames the current request if it is short and in one piece, which takes a third of the work.
+    #[inline]
+    fn frame_short(&mut self, turn: &mut Turn<'_, impl Transport>, header: &Header, len: usize) -> bool {
+        if len == 0 || self.needs_mss(len) {
+            return false;
+        }
+        let (encoder, batch) = (&mut self.outbox.encoder, &mut *turn.batch);
+        let frame =
+            |bytes: &[u8]| bytes.get(..len).map(|bytes| encoder.encode_parts(&header.encode(), bytes, batch));
+        let framed = self.send_queue.current().work.read(0, frame).flatten().is_some();
+        if framed {
+            self.sent.fpdus += 1;
+            self.send_queue.end_payload(self.outbox.encoder.offset());
+        }
+        framed
+    }
+
+    #[inline]
+    fn needs_mss(&self, len: usize) -> bool {
+        len + Header::UNTAGGED_LEN > self.mulpdu.min(TRUST_MSS_UP_TO)
     }
 
     fn frame_response(
@@ -226,7 +251,7 @@ impl<W: Buffer> Stream<W> {
     }
 
     /// Frames the next FPDUs of `outgoing`, and keeps it if there are more.
-    #[inline]
+    #[inline(never)]
     fn frame_payload(
         &mut self,
         host: &mut impl Host<Work = W>,
@@ -240,7 +265,7 @@ impl<W: Buffer> Stream<W> {
             (turn.end, self.outgoing) = (offset, Some(outgoing));
             return Ok(());
         }
-        if !turn.asked_mss && remaining.len() + Header::UNTAGGED_LEN > self.mulpdu.min(TRUST_MSS_UP_TO) {
+        if !turn.asked_mss && self.needs_mss(remaining.len()) {
             turn.asked_mss = true;
             self.mulpdu =
                 self.negotiated.send.mulpdu(self.config.fpdu_size.unwrap_or_else(|| turn.transport.mss()));
@@ -277,11 +302,7 @@ impl<W: Buffer> Stream<W> {
         if !outgoing.segmenter.is_done() {
             self.outgoing = Some(outgoing);
         } else if let Source::Request = outgoing.source {
-            match &mut self.send_queue.current().operation {
-                // The Immediate Data follows as a message of its own.
-                Operation::Immediate { write, .. } => *write = None,
-                _ => self.send_queue.advance(State::Framed(self.outbox.encoder.offset())),
-            }
+            self.send_queue.end_payload(self.outbox.encoder.offset());
         }
         Ok(())
     }
@@ -304,9 +325,11 @@ impl<W: Buffer> Stream<W> {
         self.outbox.encoder.encode_parts(&header.encode(), body, turn.batch);
     }
 
-    #[inline]
+    #[inline(always)]
     fn count(&mut self, opcode: Opcode, header: &Header, len: usize) {
-        trace!(target: "iwarp::rdmap", connection = self.config.id, %opcode, to = ?header.target, len, "sending");
+        if enabled!(target: "iwarp::rdmap", Level::TRACE) {
+            trace_sending(self.config.id, opcode, header.target, len);
+        }
         self.sent.count(opcode);
     }
 
@@ -319,6 +342,12 @@ impl<W: Buffer> Stream<W> {
     fn sink(&self) -> RemoteAddress {
         RemoteAddress::new(self.config.sink_stag, 0)
     }
+}
+
+/// Apart, so that its callers stay small enough to be inlined.
+#[cold]
+fn trace_sending(connection: u64, opcode: Opcode, to: Target, len: usize) {
+    trace!(target: "iwarp::rdmap", connection, %opcode, ?to, len, "sending");
 }
 
 /// An empty message's STag means nothing, but Chelsio adapters refuse 0 even there.
