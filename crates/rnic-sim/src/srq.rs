@@ -1,11 +1,10 @@
 //! Shared receive queues.
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::{fmt, mem};
 
-use crate::cq::{Slots, claim};
+use crate::cq::Slots;
 use crate::device::{LIMITS, next_id};
 use crate::qp::Engine;
 use crate::sync::Mutex;
@@ -69,7 +68,7 @@ impl SharedReceiveQueue {
     pub fn post_recv(&self, request: RecvRequest) -> Result<(), Refused<RecvRequest>> {
         let mut state = self.0.state.lock();
         let checked = request.0.buffer.check(self.0.pd.0.id, true);
-        if let Err(error) = checked.and_then(|()| claim(&self.0.slots, self.0.depth)) {
+        if let Err(error) = checked.and_then(|()| self.0.slots.claim(self.0.depth)) {
             return Err(Refused { error, request });
         }
 
@@ -93,7 +92,7 @@ impl SharedReceiveQueue {
     /// Takes back the receives that wait.
     pub fn drain(&self) -> Vec<RecvRequest> {
         let receives = mem::take(&mut self.0.state.lock().receives);
-        self.0.slots.fetch_sub(receives.len(), Relaxed);
+        self.0.slots.free(receives.len());
         receives.into_iter().map(RecvRequest).collect()
     }
 

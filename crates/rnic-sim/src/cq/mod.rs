@@ -2,6 +2,7 @@
 
 mod ring;
 mod sleeper;
+mod slots;
 
 use std::borrow::Borrow;
 use std::fmt;
@@ -11,8 +12,8 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use self::ring::{Ring, Room};
-pub(crate) use self::ring::{Slots, claim};
 use self::sleeper::Sleeper;
+pub(crate) use self::slots::Slots;
 use crate::device::{LIMITS, next_id};
 use crate::reactor::{Caller, Reactor};
 use crate::{Completion, Device, Error, Event, Pending};
@@ -95,16 +96,14 @@ impl CompletionQueue {
     /// The next completion, if there is one now.
     #[inline]
     pub fn poll(&self) -> Option<Completion> {
-        let mut taken = None;
-        self.take(1, Caller::Poller, |completion| taken = Some(completion));
-        taken
+        if self.fill(true, Caller::Poller) { self.0.ring.pop() } else { None }
     }
 
     /// Appends up to `max` completions that are there now to `into`, and returns how many. With a `max`
     /// of 0 it only moves bytes.
     #[inline]
     pub fn poll_into(&self, into: &mut Vec<Completion>, max: usize) -> usize {
-        self.take(max, Caller::Poller, |completion| into.push(completion))
+        if self.fill(max > 0, Caller::Poller) { self.0.ring.pop_into(into, max) } else { 0 }
     }
 
     /// Blocks until there is a completion.
@@ -120,9 +119,10 @@ impl CompletionQueue {
     pub fn wait_timeout(&self, timeout: Duration) -> Option<Completion> {
         let mut start = None;
         loop {
-            let mut taken = None;
-            if self.take(1, Caller::Passer, |completion| taken = Some(completion)) > 0 {
-                return taken;
+            if self.fill(true, Caller::Passer)
+                && let Some(completion) = self.0.ring.pop()
+            {
+                return Some(completion);
             }
             let left = timeout.checked_sub(start.get_or_insert_with(Instant::now).elapsed())?;
             let sleeper = Sleeper::current();
@@ -142,9 +142,7 @@ impl CompletionQueue {
         // A queue that is never empty must not starve the other tasks.
         tokio::task::coop::consume_budget().await;
         loop {
-            let mut taken = None;
-            self.0.ring.take(1, |completion| taken = Some(completion));
-            if let Some(completion) = taken {
+            if let Some(completion) = self.0.ring.pop() {
                 return completion;
             }
             self.hand_over();
@@ -174,19 +172,19 @@ impl CompletionQueue {
         self.hand_over();
     }
 
+    /// Moves bytes, unless the caller `takes` entries and there are some. Returns whether there may be any now.
     #[inline]
-    fn take(&self, max: usize, caller: Caller, mut sink: impl FnMut(Completion)) -> usize {
-        let (count, armed) = self.0.ring.take(max, &mut sink);
+    fn fill(&self, takes: bool, caller: Caller) -> bool {
+        let (filled, armed) = self.0.ring.look();
         // Whoever armed the queue may stop polling at any moment.
         let caller = if armed { Caller::Passer } else { caller };
-        if count > 0 {
+        if filled && takes {
             if caller == Caller::Poller {
                 self.0.reactors.iter().for_each(|reactor| reactor.note_poller());
             }
-            return count;
+            return true;
         }
-        let moved = self.0.reactors.iter().fold(false, |moved, reactor| reactor.turn(caller) | moved);
-        if moved { self.0.ring.take(max, sink).0 } else { 0 }
+        self.0.reactors.iter().fold(false, |moved, reactor| reactor.turn(caller) | moved)
     }
 
     fn hand_over(&self) {
@@ -194,7 +192,7 @@ impl CompletionQueue {
     }
 
     /// Adds a completion. Returns false if it overran the queue.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&self, completion: Completion, slots: &Slots) -> bool {
         let room = self.0.ring.push(completion, slots);
         if room == Room::JustOverrun {

@@ -132,10 +132,7 @@ impl Buffer {
             Repr::Share(memory, _) if memory.pd != pd => {
                 Err(Error::InvalidArgument("the buffer's region is in another protection domain"))
             }
-            Repr::List(parts, _) if parts.len() > LIMITS.sge => {
-                Err(Error::InvalidArgument("a scatter/gather list has at most 32 parts"))
-            }
-            Repr::List(parts, _) => parts.iter().try_for_each(|part| part.check(pd, receives)),
+            Repr::List(parts, _) => check_list(parts, pd, receives),
             _ => Ok(()),
         }
     }
@@ -173,6 +170,14 @@ impl Buffer {
             _ => None,
         }
     }
+}
+
+#[inline(never)]
+fn check_list(parts: &[Buffer], pd: u64, receives: bool) -> Result<(), Error> {
+    if parts.len() > LIMITS.sge {
+        return Err(Error::InvalidArgument("a scatter/gather list has at most 32 parts"));
+    }
+    parts.iter().try_for_each(|part| part.check(pd, receives))
 }
 
 /// The part that holds byte number `offset`, and the offset within it.

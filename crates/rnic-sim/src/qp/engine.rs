@@ -14,7 +14,7 @@ use tracing::debug;
 use super::host::{Host, Queues};
 use super::link::Link;
 use super::{QpBuilder, QpCounters, QpState};
-use crate::cq::{Slots, claim};
+use crate::cq::Slots;
 use crate::pending::Task;
 use crate::reactor::{Reactor, Watcher};
 use crate::socket::{Input, Socket};
@@ -119,7 +119,7 @@ impl Engine {
         self.enqueue(&mut self.lock(), request)
     }
 
-    #[inline]
+    #[inline(always)]
     fn enqueue(
         self: &Arc<Self>,
         state: &mut State,
@@ -130,7 +130,7 @@ impl Engine {
             Some(info) if info.ord == 0 && request.awaits_response() => {
                 Err(Error::InvalidArgument("this connection allows no Reads or atomics: its ORD is 0"))
             }
-            _ => claim(&self.send_slots, self.setup.send_depth),
+            _ => self.send_slots.claim(self.setup.send_depth),
         });
         if let Err(error) = admitted {
             return Err(Refused { error, request });
@@ -155,7 +155,7 @@ impl Engine {
             Some(_) => {
                 Err(Error::InvalidArgument("the queue pair takes its receives from a shared receive queue"))
             }
-            None => claim(&self.recv_slots, self.setup.recv_depth),
+            None => self.recv_slots.claim(self.setup.recv_depth),
         });
         if let Err(error) = admitted {
             return Err(Refused { error, request });
@@ -204,18 +204,17 @@ impl Engine {
     pub(crate) fn try_turn(self: &Arc<Self>) -> u64 {
         let free = (self.contenders.load(Relaxed) == 0).then(|| self.state.try_lock());
         let Some(mut state) = free.flatten() else { return 0 };
-        let mut moved = 0;
-        self.drive(&mut state, |link, host| {
-            let before = link.bytes_moved();
-            if link.stream.wants_read() {
-                link.receive(host);
-            }
-            // Room in a full socket comes a little at a time; epoll waits until it is worth a write.
-            if !link.stream.is_blocked() {
-                link.transmit(host);
-            }
-            moved = link.bytes_moved() - before;
-        });
+        let State { link: Some(link), queues, .. } = &mut *state else { return 0 };
+        let (mut host, before) = (Host::new(self, queues), link.bytes_moved());
+        let came = link.stream.wants_read() && link.receive(&mut host);
+        // Room in a full socket comes a little at a time; epoll waits until it is worth a write.
+        if link.stream.wants_write() && !link.stream.is_blocked() {
+            link.transmit(&mut host);
+        } else if !came {
+            return 0;
+        }
+        let moved = link.bytes_moved() - before;
+        self.settle(&mut state);
         moved
     }
 

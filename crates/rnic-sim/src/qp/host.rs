@@ -2,15 +2,16 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use iwarp_rdmap::{AccessError, Ending, Received, Unfinished};
 
 use super::Engine;
+use crate::cq::Slots;
 use crate::memory::Grant;
 use crate::work::Work;
-use crate::{Atomic, Completion, CompletionKind, Error, RemoteAddress, Stag};
+use crate::{Atomic, Completion, CompletionKind, CompletionQueue, Error, RemoteAddress, Stag};
 
 /// The part of a queue pair that exists with or without a connection.
 #[derive(Default)]
@@ -61,9 +62,10 @@ impl<'a> Host<'a> {
     }
 
     #[cold]
-    fn unfinished(&self, work: Work, why: Unfinished) -> Completion {
+    fn unfinished(&mut self, work: Work, why: Unfinished, cq: &CompletionQueue, slots: &Slots) {
         let result = Err(self.queues.ending.clone().unwrap_or(Error::Aborted));
-        Completion { result, flushed: why == Unfinished::Flushed, ..Completion::new(self.engine.id, work, 0) }
+        let (flushed, blank) = (why == Unfinished::Flushed, Completion::new(self.engine.id, work, 0));
+        self.queues.overran |= !cq.push(Completion { result, flushed, ..blank }, slots);
     }
 }
 
@@ -123,41 +125,34 @@ impl iwarp_rdmap::Host for Host<'_> {
 
     #[inline]
     fn send_done(&mut self, work: Work, outcome: Result<Option<u64>, Unfinished>) {
-        let completion = match outcome {
-            Ok(original) => {
-                if work.kind == CompletionKind::Read {
-                    self.invalidate_locally(&work);
-                }
-                if !work.signaled {
-                    self.engine.send_slots.fetch_sub(1, Relaxed);
-                    return;
-                }
-                let (len, invalidated) = (work.buffer.len(), work.invalidates);
-                Completion { original, invalidated, ..Completion::new(self.engine.id, work, len) }
-            }
-            Err(why) => self.unfinished(work, why),
+        let (cq, slots) = (&self.engine.setup.send_cq, &self.engine.send_slots);
+        let original = match outcome {
+            Ok(original) => original,
+            Err(why) => return self.unfinished(work, why, cq, slots),
         };
-        self.queues.overran |= !self.engine.setup.send_cq.push(completion, &self.engine.send_slots);
+        if work.kind == CompletionKind::Read {
+            self.invalidate_locally(&work);
+        }
+        if !work.signaled {
+            return slots.free(1);
+        }
+        let (len, invalidated) = (work.buffer.len(), work.invalidates);
+        let completion = Completion { original, invalidated, ..Completion::new(self.engine.id, work, len) };
+        self.queues.overran |= !cq.push(completion, slots);
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive_done(&mut self, work: Work, outcome: Result<Received, Unfinished>) {
-        let completion = match outcome {
-            Ok(Received { len, solicited, invalidated, immediate, .. }) => {
-                let kind =
-                    if immediate.is_some() { CompletionKind::RecvImmediate } else { CompletionKind::Recv };
-                Completion {
-                    kind,
-                    solicited,
-                    invalidated,
-                    immediate,
-                    ..Completion::new(self.engine.id, work, len as usize)
-                }
-            }
-            Err(why) => self.unfinished(work, why),
+        let Engine { setup, recv_slots, id, .. } = &**self.engine;
+        let (cq, slots) = (&setup.recv_cq, setup.srq.as_ref().map_or(recv_slots, |srq| srq.slots()));
+        let Received { len, solicited, invalidated, immediate, .. } = match outcome {
+            Ok(received) => received,
+            Err(why) => return self.unfinished(work, why, cq, slots),
         };
-        let slots = self.engine.setup.srq.as_ref().map_or(&self.engine.recv_slots, |srq| srq.slots());
-        self.queues.overran |= !self.engine.setup.recv_cq.push(completion, slots);
+        let kind = if immediate.is_some() { CompletionKind::RecvImmediate } else { CompletionKind::Recv };
+        let blank = Completion::new(*id, work, len as usize);
+        self.queues.overran |=
+            !cq.push(Completion { kind, solicited, invalidated, immediate, ..blank }, slots);
     }
 
     fn ended(&mut self, ending: Ending) {

@@ -63,12 +63,15 @@ impl Link {
         })
     }
 
+    /// Returns whether anything came.
     #[inline]
-    pub(super) fn receive(&mut self, host: &mut Host<'_>) {
-        if worker::with(|worker| worker.receive(&mut self.stream, host, &mut self.socket)) {
+    pub(super) fn receive(&mut self, host: &mut Host<'_>) -> bool {
+        let came = worker::with(|worker| worker.receive(&mut self.stream, host, &mut self.socket));
+        if came {
             // A reply then goes out without a look at the clock.
             self.last_post = None;
         }
+        came
     }
 
     #[inline]

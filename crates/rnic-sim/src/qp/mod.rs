@@ -177,7 +177,7 @@ impl QueuePair {
 
     /// How many more requests the send queue takes now.
     pub fn send_room(&self) -> usize {
-        self.0.setup.send_depth.saturating_sub(self.0.send_slots.load(SeqCst))
+        self.0.setup.send_depth.saturating_sub(self.0.send_slots.used())
     }
 
     /// Posts a receive. Post them before connecting if the peer may send at once.

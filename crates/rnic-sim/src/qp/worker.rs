@@ -1,6 +1,6 @@
 //! What a thread brings to the queue pairs that it serves: working memory, and a share of its time.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 
 use iwarp_rdmap::{Scratch, Stream};
 
@@ -25,11 +25,11 @@ pub(super) struct Worker {
     streak: Streak,
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn with<R>(f: impl FnOnce(&mut Worker) -> R) -> R {
-    thread_local!(static WORKER: RefCell<Option<Box<Worker>>> = const { RefCell::new(None) });
+    thread_local!(static WORKER: Cell<Option<Box<Worker>>> = const { Cell::new(None) });
     // A handle may be dropped by another thread-local's destructor, after this one's.
-    let mut worker = WORKER.try_with(RefCell::take).ok().flatten().unwrap_or_default();
+    let mut worker = WORKER.try_with(Cell::take).ok().flatten().unwrap_or_default();
     let result = f(&mut worker);
     let _ = WORKER.try_with(|slot| slot.replace(Some(worker)));
     result
