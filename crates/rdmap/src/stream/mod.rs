@@ -383,7 +383,7 @@ impl<W: crate::Buffer> Stream<W> {
     pub fn deadline(&self) -> Option<Instant> {
         let timers =
             [self.rtr_deadline, self.nudge_at, self.stalled.flatten(), self.close_deadline.map(|c| c.0)];
-        if timers.iter().all(Option::is_none) { None } else { timers.into_iter().flatten().min() }
+        timers.into_iter().flatten().min()
     }
 
     /// Acts on the timers that are due. Follow it with `receive` and `transmit`. `held` is how many bytes

@@ -15,7 +15,7 @@ use self::ring::{Ring, Room};
 use self::sleeper::Sleeper;
 pub(crate) use self::slots::Slots;
 use crate::device::{LIMITS, next_id};
-use crate::reactor::{Caller, Reactor};
+use crate::reactor::Reactor;
 use crate::{Completion, Device, Error, Event, Pending};
 
 /// Which completions end a wait for notification.
@@ -96,14 +96,20 @@ impl CompletionQueue {
     /// The next completion, if there is one now.
     #[inline]
     pub fn poll(&self) -> Option<Completion> {
-        if self.fill(true, Caller::Poller) { self.0.ring.pop() } else { None }
+        let mut caught = None;
+        self.attend(Some(&mut caught));
+        if caught.is_some() { caught } else { self.0.ring.pop() }
     }
 
     /// Appends up to `max` completions that are there now to `into`, and returns how many. With a `max`
     /// of 0 it only moves bytes.
     #[inline]
     pub fn poll_into(&self, into: &mut Vec<Completion>, max: usize) -> usize {
-        if self.fill(max > 0, Caller::Poller) { self.0.ring.pop_into(into, max) } else { 0 }
+        let mut caught = None;
+        self.attend((max > 0).then_some(&mut caught));
+        let count = usize::from(caught.is_some());
+        into.extend(caught);
+        count + self.0.ring.pop_into(into, max - count)
     }
 
     /// Blocks until there is a completion.
@@ -119,9 +125,10 @@ impl CompletionQueue {
     pub fn wait_timeout(&self, timeout: Duration) -> Option<Completion> {
         let mut start = None;
         loop {
-            if self.fill(true, Caller::Passer)
-                && let Some(completion) = self.0.ring.pop()
-            {
+            if !self.0.ring.is_filled() {
+                self.0.reactors.iter().for_each(|reactor| reactor.turn());
+            }
+            if let Some(completion) = self.0.ring.pop() {
                 return Some(completion);
             }
             let left = timeout.checked_sub(start.get_or_insert_with(Instant::now).elapsed())?;
@@ -172,19 +179,20 @@ impl CompletionQueue {
         self.hand_over();
     }
 
-    /// Moves bytes, unless the caller `takes` entries and there are some. Returns whether there may be any now.
+    /// A poller's share of the work. One with `room` for a completion moves bytes only if there is none.
     #[inline]
-    fn fill(&self, takes: bool, caller: Caller) -> bool {
-        let (filled, armed) = self.0.ring.look();
+    fn attend(&self, room: Option<&mut Option<Completion>>) {
         // Whoever armed the queue may stop polling at any moment.
-        let caller = if armed { Caller::Passer } else { caller };
-        if filled && takes {
-            if caller == Caller::Poller {
-                self.0.reactors.iter().for_each(|reactor| reactor.note_poller());
+        let (idle, armed) = (room.is_some() && self.0.ring.is_filled(), self.0.ring.is_awaited());
+        let mut catcher = room.map(|room| Catcher { cq: self, room });
+        for reactor in self.0.reactors.iter() {
+            match (idle, armed) {
+                (false, false) => reactor.poll(catcher.take()),
+                (false, true) => reactor.turn(),
+                (true, false) => reactor.note_poller(),
+                (true, true) => {}
             }
-            return true;
         }
-        self.0.reactors.iter().fold(false, |moved, reactor| reactor.turn(caller) | moved)
     }
 
     fn hand_over(&self) {
@@ -220,6 +228,26 @@ impl CompletionQueue {
 impl fmt::Debug for CompletionQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CompletionQueue").field("id", &self.0.id).finish_non_exhaustive()
+    }
+}
+
+/// A poller's room for one completion, which then need not pass through the queue.
+pub(crate) struct Catcher<'a> {
+    cq: &'a CompletionQueue,
+    room: &'a mut Option<Completion>,
+}
+
+impl Catcher<'_> {
+    /// Whether a completion for `cq` would be the one that the poller takes, and wake nobody.
+    #[inline]
+    pub(crate) fn is_next(&self, cq: &CompletionQueue) -> bool {
+        Arc::ptr_eq(&self.cq.0, &cq.0) && !cq.0.ring.is_filled() && !cq.0.ring.is_awaited()
+    }
+
+    #[inline(always)]
+    pub(crate) fn catch(self, completion: Completion, slots: &Slots) {
+        *self.room = Some(completion);
+        slots.free(1);
     }
 }
 

@@ -116,7 +116,7 @@ impl Ring {
     /// Takes the first entry, if there is one.
     #[inline]
     pub(super) fn pop(&self) -> Option<Completion> {
-        let mut state = self.state.lock();
+        let mut state = self.is_filled().then(|| self.state.lock())?;
         state.entries.front()?;
         state.release(1);
         self.filled.store(state.entries.len() > 1, Relaxed);
@@ -126,7 +126,7 @@ impl Ring {
     /// Appends up to `max` entries to `into`, and returns how many.
     #[inline]
     pub(super) fn pop_into(&self, into: &mut Vec<Completion>, max: usize) -> usize {
-        let mut state = self.state.lock();
+        let Some(mut state) = self.is_filled().then(|| self.state.lock()) else { return 0 };
         let count = state.entries.len().min(max);
         into.reserve(count);
         state.release(count);
@@ -135,10 +135,14 @@ impl Ring {
         count
     }
 
-    /// Whether there are entries, and whether anyone waits for more.
     #[inline]
-    pub(super) fn look(&self) -> (bool, bool) {
-        (self.filled.load(Relaxed), self.awaited.load(Relaxed))
+    pub(super) fn is_filled(&self) -> bool {
+        self.filled.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn is_awaited(&self) -> bool {
+        self.awaited.load(Relaxed)
     }
 
     /// Wakes `waker` at the next matching entry, once.

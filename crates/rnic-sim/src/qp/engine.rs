@@ -14,7 +14,7 @@ use tracing::debug;
 use super::host::{Host, Queues};
 use super::link::Link;
 use super::{QpBuilder, QpCounters, QpState};
-use crate::cq::Slots;
+use crate::cq::{Catcher, Slots};
 use crate::pending::Task;
 use crate::reactor::{Reactor, Watcher};
 use crate::socket::{Input, Socket};
@@ -201,11 +201,12 @@ impl Engine {
 
     /// One turn on the off chance, unless another thread is there. Returns the bytes moved.
     #[inline]
-    pub(crate) fn try_turn(self: &Arc<Self>) -> u64 {
+    pub(crate) fn try_turn(self: &Arc<Self>, catcher: Option<Catcher<'_>>) -> u64 {
         let free = (self.contenders.load(Relaxed) == 0).then(|| self.state.try_lock());
         let Some(mut state) = free.flatten() else { return 0 };
         let State { link: Some(link), queues, .. } = &mut *state else { return 0 };
         let (mut host, before) = (Host::new(self, queues), link.bytes_moved());
+        host.catcher = catcher;
         let came = link.stream.wants_read() && link.receive(&mut host);
         // Room in a full socket comes a little at a time; epoll waits until it is worth a write.
         if link.stream.wants_write() && !link.stream.is_blocked() {

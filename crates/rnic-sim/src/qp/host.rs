@@ -8,7 +8,7 @@ use std::time::Instant;
 use iwarp_rdmap::{AccessError, Ending, Received, Unfinished};
 
 use super::Engine;
-use crate::cq::Slots;
+use crate::cq::{Catcher, Slots};
 use crate::memory::Grant;
 use crate::work::Work;
 use crate::{Atomic, Completion, CompletionKind, CompletionQueue, Error, RemoteAddress, Stag};
@@ -28,12 +28,13 @@ pub(super) struct Host<'a> {
     pub(super) queues: &'a mut Queues,
     /// The segments of one read mostly name the same STag.
     last_grant: Option<Arc<Grant>>,
+    pub(super) catcher: Option<Catcher<'a>>,
 }
 
 impl<'a> Host<'a> {
     #[inline]
     pub(super) fn new(engine: &'a Arc<Engine>, queues: &'a mut Queues) -> Self {
-        Self { engine, queues, last_grant: None }
+        Self { engine, queues, last_grant: None, catcher: None }
     }
 
     #[inline]
@@ -61,11 +62,20 @@ impl<'a> Host<'a> {
         work.invalidates.inspect(|stag| pd.device.0.stags.revoke(*stag, pd.id));
     }
 
+    /// `make` is called where its result is to lie, since moving one takes as long as making it.
+    #[inline(always)]
+    fn complete(&mut self, cq: &CompletionQueue, slots: &Slots, make: impl FnOnce() -> Completion) {
+        match self.catcher.take() {
+            Some(catcher) if catcher.is_next(cq) => catcher.catch(make(), slots),
+            _ => self.queues.overran |= !cq.push(make(), slots),
+        }
+    }
+
     #[cold]
     fn unfinished(&mut self, work: Work, why: Unfinished, cq: &CompletionQueue, slots: &Slots) {
         let result = Err(self.queues.ending.clone().unwrap_or(Error::Aborted));
         let (flushed, blank) = (why == Unfinished::Flushed, Completion::new(self.engine.id, work, 0));
-        self.queues.overran |= !cq.push(Completion { result, flushed, ..blank }, slots);
+        self.complete(cq, slots, || Completion { result, flushed, ..blank });
     }
 }
 
@@ -136,9 +146,8 @@ impl iwarp_rdmap::Host for Host<'_> {
         if !work.signaled {
             return slots.free(1);
         }
-        let (len, invalidated) = (work.buffer.len(), work.invalidates);
-        let completion = Completion { original, invalidated, ..Completion::new(self.engine.id, work, len) };
-        self.queues.overran |= !cq.push(completion, slots);
+        let (qp, len, invalidated) = (self.engine.id, work.buffer.len(), work.invalidates);
+        self.complete(cq, slots, || Completion { original, invalidated, ..Completion::new(qp, work, len) });
     }
 
     #[inline(always)]
@@ -150,9 +159,13 @@ impl iwarp_rdmap::Host for Host<'_> {
             Err(why) => return self.unfinished(work, why, cq, slots),
         };
         let kind = if immediate.is_some() { CompletionKind::RecvImmediate } else { CompletionKind::Recv };
-        let blank = Completion::new(*id, work, len as usize);
-        self.queues.overran |=
-            !cq.push(Completion { kind, solicited, invalidated, immediate, ..blank }, slots);
+        self.complete(cq, slots, || Completion {
+            kind,
+            solicited,
+            invalidated,
+            immediate,
+            ..Completion::new(*id, work, len as usize)
+        });
     }
 
     fn ended(&mut self, ending: Ending) {

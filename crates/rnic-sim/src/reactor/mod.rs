@@ -15,8 +15,9 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use tokio::runtime::Handle;
 
 use self::task::Duty;
+use crate::cq::Catcher;
 use crate::qp::Engine;
-use crate::sync::{AtomicBool, Mutex};
+use crate::sync::{AtomicBool, AtomicUsize, Mutex};
 
 /// The most queue pairs that one turn serves. The kernel rotates the rest to the front.
 const EVENTS_PER_TURN: usize = 32;
@@ -24,18 +25,9 @@ const EVENTS_PER_TURN: usize = 32;
 /// epoll, and epoll stops watching its input, which takes its bookkeeping off the sender's path.
 const HOT_AFTER: u32 = 8;
 /// Epoll is then still asked at one poll in this many,
-const ASK_EVERY: u32 = 16;
+const ASK_EVERY: usize = 16;
 /// and whenever the hot queue pair's turn moved this many bytes.
 const LONG_TURN: u64 = 8 * 1024;
-
-/// Who takes a turn.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Caller {
-    /// A thread that will be back at once, so the task can stand by.
-    Poller,
-    /// Anyone else.
-    Passer,
-}
 
 pub(crate) struct Reactor {
     epoll: OwnedFd,
@@ -45,6 +37,8 @@ pub(crate) struct Reactor {
     deferred: Mutex<VecDeque<Arc<Engine>>>,
     any_deferred: AtomicBool,
     hot: Mutex<Hot>,
+    /// Polls since one asked epoll. Lost updates do no harm.
+    unasked: AtomicUsize,
     duty: Duty,
 }
 
@@ -59,7 +53,6 @@ struct Members {
 struct Hot {
     engine: std::sync::Weak<Engine>,
     streak: u32,
-    polls: u32,
     watcher: Watcher,
 }
 
@@ -97,6 +90,7 @@ impl Reactor {
             deferred: Mutex::default(),
             any_deferred: AtomicBool::new(false),
             hot: Mutex::default(),
+            unasked: AtomicUsize::new(0),
             duty: Duty::default(),
         }))
     }
@@ -172,15 +166,16 @@ impl Reactor {
         asleep
     }
 
-    /// Gives each queue pair that is ready one bounded turn. Returns whether any was.
-    #[inline]
-    pub(crate) fn turn(&self, caller: Caller) -> bool {
-        if caller == Caller::Poller {
-            return self.duty.poll(|| self.poll());
-        }
-        let flushed = self.flush();
+    /// Gives each queue pair that is ready one bounded turn.
+    pub(crate) fn turn(&self) {
         self.cool();
-        self.serve_ready() | flushed
+        self.serve();
+    }
+
+    /// The turn of a thread that will be back at once, so that the task can stand by.
+    #[inline]
+    pub(crate) fn poll(&self, catcher: Option<Catcher<'_>>) {
+        self.duty.poll(|| self.serve_hot_first(catcher));
     }
 
     /// Has epoll watch every socket again.
@@ -188,7 +183,7 @@ impl Reactor {
         self.hot.lock().cool();
     }
 
-    /// The task's turn, which leaves a hot queue pair hot.
+    /// A turn that leaves a hot queue pair hot. Returns whether any was ready.
     fn serve(&self) -> bool {
         let flushed = self.flush();
         self.serve_ready() | flushed
@@ -208,28 +203,31 @@ impl Reactor {
     }
 
     #[inline]
-    fn poll(&self) -> bool {
+    fn serve_hot_first(&self, catcher: Option<Catcher<'_>>) -> bool {
         let mut moved = self.flush();
-        if let Some((engine, ask)) = self.hot_engine() {
-            let bytes = engine.try_turn();
+        if let Some((engine, unasked)) = self.hot_engine() {
+            let bytes = engine.try_turn(catcher);
             moved |= bytes > 0;
-            if !ask && bytes < LONG_TURN {
+            // Asking would delay what has just come, so it may wait for a poll that finds nothing.
+            if bytes < LONG_TURN && unasked < if bytes > 0 { 2 * ASK_EVERY } else { ASK_EVERY } {
                 return moved;
             }
         }
+        self.unasked.store(0, Relaxed);
         self.serve_ready() | moved
     }
 
     /// Reading a socket blind saves a system call on the way from one message to the next.
     #[inline]
-    fn hot_engine(&self) -> Option<(Arc<Engine>, bool)> {
+    fn hot_engine(&self) -> Option<(Arc<Engine>, usize)> {
         let mut hot = self.hot.try_lock().filter(|hot| hot.streak >= HOT_AFTER)?;
-        hot.polls = hot.polls.wrapping_add(1);
         let engine = hot.engine.upgrade()?;
         if hot.watcher != Watcher::Poller && self.duty.will_look() {
             hot.hand_to(Watcher::Poller);
         }
-        Some((engine, hot.polls.is_multiple_of(ASK_EVERY)))
+        let unasked = self.unasked.load(Relaxed) + 1;
+        self.unasked.store(unasked, Relaxed);
+        Some((engine, unasked))
     }
 
     fn serve_ready(&self) -> bool {

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
-use super::{Caller, Reactor};
+use super::Reactor;
 use crate::socket::watch_input;
 use crate::sync::{AtomicBool, AtomicUsize};
 
@@ -47,7 +47,7 @@ pub(super) struct Duty {
 impl Duty {
     /// Runs a poller's `turn`, which says whether it moved bytes.
     #[inline]
-    pub(super) fn poll(&self, turn: impl FnOnce() -> bool) -> bool {
+    pub(super) fn poll(&self, turn: impl FnOnce() -> bool) {
         let polls = self.polls.load(Relaxed).wrapping_add(1);
         self.polls.store(polls, Relaxed);
         self.note_poller();
@@ -56,9 +56,7 @@ impl Duty {
         }
         self.mid_poll.store(self.busy.load(Relaxed), Relaxed);
         let _end = MidPoll(self);
-        let moved = turn();
-        self.busy.store(moved, Relaxed);
-        moved
+        self.busy.store(turn(), Relaxed);
     }
 
     #[inline]
@@ -212,7 +210,7 @@ impl Shift {
                 continue;
             }
             duty.parked.store(true, SeqCst);
-            self.reactor.turn(Caller::Passer);
+            self.reactor.turn();
             attended = bursting;
             if duty.has_sleeper() {
                 duty.bell.notified().await;
