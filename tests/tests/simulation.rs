@@ -75,26 +75,66 @@ fn a_message_with_one_odd_segment_ends_the_same_whole_or_an_fpdu_at_a_time() {
             }
             _ => {}
         }
-        let mut encoder = Encoder::new(settled.receive);
-        let fpdus: Vec<_> = frames.iter().map(|frame| frame.encode(&mut encoder)).collect();
-
-        let outcome = |reads: &[Vec<u8>]| {
-            let mut end = End::new(settled, Default::default(), vec![0; room]);
-            end.post(Operation::Read(OPEN), false, vec![0; room], piece);
-            end.post_receive(room, piece);
-            let mut output = Pipe { capacity: 1000, ..Pipe::default() };
-            for bytes in [vec![]].iter().chain(reads) {
-                let input = &mut Pipe { bytes: bytes.clone().into(), ..Pipe::default() };
-                while end.turn(&mut Wire { input, output: &mut output, quantum: 1 << 20, mss: 1460 }) {}
-            }
-            end.stream.abort(&mut end.host, None);
-            let sent: Vec<_> = end.host.sent.into_iter().map(|(work, how)| (work.bytes, how)).collect();
-            let received: Vec<_> =
-                end.host.received.into_iter().map(|(work, how)| (work.bytes, how)).collect();
-            (end.host.memory, sent, received, output.bytes, end.stream.counters())
-        };
+        let fpdus = encode(settled, &frames);
+        let outcome = |reads: &[Vec<u8>]| outcome(settled, room, piece, reads);
         assert!(outcome(&[fpdus.concat()]) == outcome(&fpdus), "failed on {seed}");
     }
+}
+
+/// Messages of one segment take a shortcut unless they are traced, which must not show.
+#[test]
+fn short_messages_with_an_odd_one_end_the_same_when_traced() {
+    // With one subscriber alone, tracing lets whichever thread comes first decide for all.
+    let [traced, _second] = [(); 2].map(|()| tracing::Dispatch::new(tracing_subscriber::registry()));
+    let mut settled = initiator();
+    for seed in 0..scaled(5000, 500_000) as u64 {
+        let dice = &mut Dice::seeded(seed);
+        settled.receive = dice.framing();
+        let (mut frames, mut msn) = (Vec::new(), 0);
+        for _ in 0..dice.range(2..=RECEIVES) {
+            let len = dice.pick(&[0, 1, 5, 6, 40, 40, 41]);
+            let (data, send) = (dice.filler(len), dice.one_in(2));
+            msn += u64::from(send);
+            let message =
+                if send { Frame::send(&data).set(Field::Msn, msn) } else { Frame::write(OPEN, &data) };
+            frames.extend(message.segments(dice.pick(&[30, 100, 100])));
+        }
+        let at = dice.range(0..=frames.len() - 1);
+        if dice.one_in(4) {
+            frames.swap(at.saturating_sub(1), at);
+        } else {
+            let mut ulpdu = frames[at].ulpdu().to_vec();
+            let byte = dice.range(0..=ulpdu.len().min(20) - 1);
+            ulpdu[byte] ^= 1 << dice.range(0..=7);
+            frames[at] = Frame::raw(ulpdu);
+        }
+        let (fpdus, piece) = (encode(settled, &frames), dice.pick(&[5, 512, 512]));
+        let outcome = || outcome(settled, 40, piece, &fpdus);
+        assert!(outcome() == tracing::dispatcher::with_default(&traced, outcome), "failed on {seed}");
+    }
+}
+
+const RECEIVES: usize = 6;
+
+fn encode(settled: Negotiated, frames: &[Frame]) -> Vec<Vec<u8>> {
+    let mut encoder = Encoder::new(settled.receive);
+    frames.iter().map(|frame| frame.encode(&mut encoder)).collect()
+}
+
+/// All that can be seen of a stream after `reads`. Its region, its Read and its receives have `room` bytes each.
+fn outcome(settled: Negotiated, room: usize, piece: usize, reads: &[Vec<u8>]) -> impl PartialEq + use<> {
+    let mut end = End::new(settled, Default::default(), vec![0; room]);
+    end.post(Operation::Read(OPEN), false, vec![0; room], piece);
+    (0..RECEIVES).for_each(|_| end.post_receive(room, piece));
+    let mut output = Pipe { capacity: 1000, ..Pipe::default() };
+    for bytes in [vec![]].iter().chain(reads) {
+        let input = &mut Pipe { bytes: bytes.clone().into(), ..Pipe::default() };
+        while end.turn(&mut Wire { input, output: &mut output, quantum: 1 << 20, mss: 1460 }) {}
+    }
+    end.stream.abort(&mut end.host, None);
+    let sent: Vec<_> = end.host.sent.into_iter().map(|(work, how)| (work.bytes, how)).collect();
+    let received: Vec<_> = end.host.received.into_iter().map(|(work, how)| (work.bytes, how)).collect();
+    (end.host.memory, sent, received, output.bytes, end.stream.counters())
 }
 
 #[test]
