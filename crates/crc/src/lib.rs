@@ -58,7 +58,7 @@ mod tests {
     /// Tries every length and alignment, from the start and after other bytes.
     fn check(append: impl Fn(u32, &[u8]) -> u32) {
         let bytes: Vec<u8> = (0..70_000u32).map(|i| (i.wrapping_mul(2_654_435_761) >> 24) as u8).collect();
-        for len in (0..2100).chain(5200..5300).chain([16_384, 64_768, 65_535]) {
+        for len in (0..2100).chain(5200..5300).chain(6700..6800).chain([16_384, 64_768, 65_535]) {
             let data = &bytes[len % 67..][..len];
             let expected = crc32c::crc32c(data);
             for (before, rest) in [data.split_at(0), data.split_at(len / 5)] {

@@ -16,8 +16,11 @@ const LINE: usize = 64;
 const LANES: usize = 4;
 /// The processor's own prefetching stops at each page.
 const PREFETCH_AHEAD: usize = 2048;
-/// From this length on, lines start where cache lines do: a load that straddles two is slow.
-const ALIGN_FROM: usize = 4096;
+/// From this length on, it pays to start where a cache line does, and to work in stripes.
+const LONG: usize = 4096;
+/// A stripe has this many lines for the multiplier, then half as many for `crc32`, then one to take their CRC.
+const STEPS: usize = 8;
+const STRIPE: usize = STEPS + STEPS / 2 + 1;
 
 type Line = [u8; LINE];
 
@@ -52,11 +55,15 @@ impl Kernel {
 
     #[inline(never)]
     fn append_lines(self, crc: u32, bytes: &[u8]) -> u32 {
-        let head = if bytes.len() >= ALIGN_FROM { bytes.as_ptr().addr().wrapping_neg() % LINE } else { 0 };
-        let (head, bytes) = bytes.split_at(head);
+        let long = bytes.len() >= LONG;
+        let (head, mut bytes) =
+            bytes.split_at(if long { bytes.as_ptr().addr().wrapping_neg() % LINE } else { 0 });
         // SAFETY: `self` exists, so `all` found the features of the functions that it chooses.
         !unsafe {
-            let state = if head.is_empty() { !crc } else { by_bytes(!crc, head) };
+            let mut state = if head.is_empty() { !crc } else { by_bytes(!crc, head) };
+            if long && self.avx512 {
+                (state, bytes) = by_stripes(state, bytes);
+            }
             let (state, rest) = if self.avx512 { avx512(state, bytes, |_| {}) } else { avx2(state, bytes) };
             by_bytes(state, rest)
         }
@@ -74,7 +81,7 @@ impl Kernel {
         // before `rest`.
         unsafe {
             let (state, rest) = avx512(!crc, bytes, move |line| {
-                prefetch_after(end);
+                prefetch(end, PREFETCH_AHEAD);
                 end.write_unaligned(line);
                 end = end.add(1);
             });
@@ -88,21 +95,86 @@ impl Kernel {
 #[target_feature(enable = "avx512f,vpclmulqdq")]
 fn avx512(state: u32, bytes: &[u8], mut store: impl FnMut(__m512i)) -> (u32, &[u8]) {
     let lift = |state: u32, line: &Line| {
-        let [a, b, c, d, e, f, g, h] = words(line);
-        let mut vector = _mm512_setr_epi64(a, b, c, d, e, f, g, h);
-        // SAFETY: it has no instruction. It keeps the compiler from loading the line again, once it has changed.
-        unsafe { asm!("/* {0} */", inout(zmm_reg) vector, options(nomem, nostack, preserves_flags)) };
+        prefetch(line, PREFETCH_AHEAD);
+        let vector = settled(load(line));
         store(vector);
-        _mm512_xor_si512(vector, _mm512_zextsi128_si512(_mm_cvtsi32_si128(state as i32)))
+        carry(state, vector)
     };
-    let fold = |sum, [a, b]: Factors, onto| {
-        let factors = _mm512_setr4_epi64(a, b, a, b);
-        let first = _mm512_clmulepi64_epi128::<0x00>(sum, factors);
-        _mm512_xor_si512(_mm512_xor_si512(first, onto), _mm512_clmulepi64_epi128::<0x11>(sum, factors))
-    };
-    let finish =
-        |sum| by_vector(by_vector(0, _mm512_castsi512_si256(sum)), _mm512_extracti64x4_epi64::<1>(sum));
-    by_lines(state, bytes, lift, fold, finish)
+    by_lines(state, bytes, lift, |sum, by, onto| fold(sum, by, onto), |sum| finish(sum))
+}
+
+/// Gives `crc32` a third of the lines, a stripe to each lane. AMD's multiplier holds up the decoder, so
+/// this pays only if the two kinds of instruction take turns closely.
+#[target_feature(enable = "avx512f,vpclmulqdq")]
+fn by_stripes(state: u32, bytes: &[u8]) -> (u32, &[u8]) {
+    let Some((first, lines)) = bytes.as_chunks::<LINE>().0.split_first() else { return (state, bytes) };
+    let blocks = lines.as_chunks::<STRIPE>().0.as_chunks::<LANES>().0;
+    // Each lane's sum stands for the last line of its stripe in the block before.
+    let mut sums = [_mm512_setzero_si512(); LANES];
+    sums[LANES - 1] = carry(state, load(first));
+    for block in blocks {
+        let (mut states, mut by) = ([0; LANES], const { factors((LANES - 1) * STRIPE + 1) });
+        // The next block is fetched from start to end, at the pace of this one.
+        let mut ahead = size_of_val(block);
+        let mut fetch = |lines: usize| {
+            (0..lines).for_each(|line| prefetch(block, ahead + line * LINE));
+            ahead += lines * LINE;
+        };
+        for step in 0..STEPS {
+            for lane in 0..LANES {
+                for (state, stripe) in states.iter_mut().zip(block) {
+                    let word = stripe[STEPS..].as_flattened().as_chunks().0[step * LANES + lane];
+                    *state = _mm_crc32_u64(*state, u64::from_le_bytes(word));
+                }
+                sums[lane] = settled(fold(sums[lane], by, load(&block[lane][step])));
+            }
+            fetch(LANES + LANES / 2);
+            by = const { factors(1) };
+        }
+        for ((sum, state), [.., last]) in sums.iter_mut().zip(states).zip(block) {
+            *sum = fold(*sum, const { factors(STRIPE - STEPS) }, carry(state as u32, load(last)));
+            fetch(1);
+        }
+    }
+    let ([a, b, c, d], next) = (sums, const { factors(STRIPE) });
+    let sum = fold(fold(a, next, b), const { factors(2 * STRIPE) }, fold(c, next, d));
+    (finish(sum), &bytes[LINE + size_of_val(blocks)..])
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn load(line: &Line) -> __m512i {
+    // SAFETY: a line is as long as the vector, and this load needs no alignment.
+    unsafe { _mm512_loadu_si512(line.as_ptr().cast()) }
+}
+
+/// Keeps the compiler from computing `vector` later, or from loading it again once its memory has changed.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn settled(mut vector: __m512i) -> __m512i {
+    // SAFETY: it has no instruction.
+    unsafe { asm!("/* {0} */", inout(zmm_reg) vector, options(nomem, nostack, preserves_flags)) };
+    vector
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn carry(state: u32, onto: __m512i) -> __m512i {
+    _mm512_xor_si512(onto, _mm512_zextsi128_si512(_mm_cvtsi32_si128(state as i32)))
+}
+
+#[inline]
+#[target_feature(enable = "avx512f,vpclmulqdq")]
+fn fold(sum: __m512i, [a, b]: Factors, onto: __m512i) -> __m512i {
+    let factors = _mm512_setr4_epi64(a, b, a, b);
+    let first = _mm512_clmulepi64_epi128::<0x00>(sum, factors);
+    _mm512_xor_si512(_mm512_xor_si512(first, onto), _mm512_clmulepi64_epi128::<0x11>(sum, factors))
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn finish(sum: __m512i) -> u32 {
+    by_vector(by_vector(0, _mm512_castsi512_si256(sum)), _mm512_extracti64x4_epi64::<1>(sum))
 }
 
 /// Here the `crc32` instruction keeps up with the multiplier, so they work side by side. The first half of
@@ -110,9 +182,11 @@ fn avx512(state: u32, bytes: &[u8], mut store: impl FnMut(__m512i)) -> (u32, &[u
 #[target_feature(enable = "avx2,vpclmulqdq")]
 fn avx2(state: u32, bytes: &[u8]) -> (u32, &[u8]) {
     let lift = |state: u32, line: &Line| {
-        let [first @ .., e, f, g, h] = words(line);
-        let carry = _mm256_zextsi128_si256(_mm_cvtsi32_si128(by_words(state, first) as i32));
-        _mm256_xor_si256(_mm256_setr_epi64x(e, f, g, h), carry)
+        prefetch(line, PREFETCH_AHEAD);
+        let word = |index: usize| i64::from_le_bytes(line.as_chunks().0[index]);
+        let first = by_words(state, [word(0), word(1), word(2), word(3)]);
+        let carry = _mm256_zextsi128_si256(_mm_cvtsi32_si128(first as i32));
+        _mm256_xor_si256(_mm256_setr_epi64x(word(4), word(5), word(6), word(7)), carry)
     };
     let fold = |sum, [a, b]: Factors, onto| {
         let factors = _mm256_setr_epi64x(a, b, a, b);
@@ -180,15 +254,9 @@ fn by_words(state: u32, words: impl IntoIterator<Item = i64>) -> u32 {
 
 #[inline]
 #[allow(unused_unsafe, reason = "the hint is safe only in later versions of Rust")]
-fn prefetch_after<T>(address: *const T) {
+fn prefetch<T>(address: *const T, ahead: usize) {
     // SAFETY: every x86-64 has this hint, which accesses no memory and so takes any address.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.wrapping_byte_add(PREFETCH_AHEAD).cast()) };
-}
-
-#[inline]
-fn words(line: &Line) -> [i64; 8] {
-    prefetch_after(line);
-    std::array::from_fn(|index| i64::from_le_bytes(line.as_chunks().0[index]))
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.wrapping_byte_add(ahead).cast()) };
 }
 
 /// For the first and the second word of each 16 bytes.
