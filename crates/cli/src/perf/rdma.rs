@@ -15,7 +15,7 @@ use super::spec::{Spec, Test, Wait};
 
 /// The id of the Send with which an end says that it has finished.
 const FINISHED: u64 = u64::MAX;
-/// Completions taken at a time.
+/// Completions taken at a time, unless there are more queue pairs.
 const BATCH: usize = 256;
 /// Receives posted for a Send test, over all queue pairs: about what one read of small messages holds.
 const RECEIVES: usize = 4096;
@@ -327,10 +327,10 @@ impl End {
     /// Takes some completions, waiting for one if `wait`. Calls `freed` with the lane of each that was
     /// this end's own request, and returns how many were.
     async fn reap(&mut self, wait: bool, mut freed: impl FnMut(usize)) -> Result<usize> {
-        let mut batch = std::mem::take(&mut self.batch);
+        let (mut batch, most) = (std::mem::take(&mut self.batch), BATCH.max(self.lanes.len()));
         match self.spec.wait {
-            Wait::Poll => while self.cq.poll_into(&mut batch, BATCH) == 0 && wait {},
-            _ if !wait => drop(self.cq.poll_into(&mut batch, BATCH)),
+            Wait::Poll => while self.cq.poll_into(&mut batch, most) == 0 && wait {},
+            _ if !wait => drop(self.cq.poll_into(&mut batch, most)),
             Wait::Block => batch.push(self.cq.wait()),
             Wait::Await => batch.push(self.cq.next().await),
         }
