@@ -4,6 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
 
 use iwarp_rdmap::Transport;
 use rustix::io::Errno;
@@ -21,10 +22,12 @@ const FALLBACK_MSS: usize = 536;
 const STEADY_MSS: u32 = 8;
 /// This many reads of `BULK_LEN` or more, with no write between, mean that data flows one way.
 const ONE_WAY_AFTER: u32 = 3;
-const BULK_LEN: usize = 16 * 1024;
+pub(crate) const BULK_LEN: usize = 16 * 1024;
 /// Linux sizes the window by what is read in one round trip, which on a short path may be less than the peer
 /// writes at once. That costs up to a third of the rate, so such a flow is given room for this much.
 const BULK_WINDOW: i32 = 4 << 20;
+/// But only if it brings this many such reads within this time. A slower flow would only send more ACKs.
+const FAST: (u32, Duration) = (8, Duration::from_millis(2));
 
 pub(crate) type Recorder = Box<dyn FnMut(Role, &[u8]) + Send>;
 pub(crate) type Tap = Box<dyn Fn(SocketAddr, SocketAddr) -> Recorder + Send + Sync>;
@@ -57,7 +60,8 @@ pub(crate) struct Socket {
     /// The MSS, and how often it has been used since it changed.
     mss: (usize, u32),
     bulk_reads: u32,
-    widened: bool,
+    /// Until the window is widened: since when bulk reads have been counted, and their number.
+    pace: Option<(Instant, u32)>,
     pub(crate) local: SocketAddr,
     pub(crate) peer: SocketAddr,
 }
@@ -79,7 +83,7 @@ impl Socket {
             flags: SendFlags::NOSIGNAL,
             mss: (0, 0),
             bulk_reads: 0,
-            widened: false,
+            pace: Some((Instant::now(), 0)),
             local,
             peer,
         })
@@ -125,9 +129,19 @@ impl Socket {
             // Startup is request and reply, so Linux holds ACKs back for replies to carry. With none coming, the
             // end of each message would stay in the sender's queue until it had left the cache.
             let _ = self.options().set_tcp_quickack(true);
-            if !std::mem::replace(&mut self.widened, true) {
-                crate::sys::grow_receive_buffer(self.as_fd(), BULK_WINDOW);
-            }
+        }
+        if self.bulk_reads >= ONE_WAY_AFTER && self.pace.is_some() {
+            self.widen_if_fast(Instant::now());
+        }
+    }
+
+    fn widen_if_fast(&mut self, now: Instant) {
+        self.pace = self.pace.and_then(|(since, reads)| match now - since < FAST.1 {
+            true => (reads + 1 < FAST.0).then_some((since, reads + 1)),
+            false => Some((now, 1)),
+        });
+        if self.pace.is_none() {
+            crate::sys::grow_receive_buffer(self.as_fd(), BULK_WINDOW);
         }
     }
 
@@ -247,16 +261,25 @@ mod tests {
     }
 
     #[test]
-    fn a_one_way_flow_gets_prompt_acks_and_a_wide_window_and_one_byte_still_wakes_its_reader() {
+    fn a_one_way_flow_gets_prompt_acks() {
         let (mut socket, mut peer) = pair();
-        let limits = std::fs::read_to_string("/proc/sys/net/ipv4/tcp_rmem").unwrap();
-        let most: usize = limits.split_whitespace().last().unwrap().parse().unwrap();
         socket.options().set_tcp_quickack(false).unwrap();
         while socket.bulk_reads < ONE_WAY_AFTER {
             peer.write_all(&[0; BULK_LEN]).unwrap();
             socket.read(&mut [IoSliceMut::new(&mut [0; BULK_LEN])]).unwrap();
         }
         assert!(socket.options().tcp_quickack().unwrap());
+    }
+
+    #[test]
+    fn only_a_fast_flow_gets_a_wide_window_and_one_byte_still_wakes_its_reader() {
+        let (mut socket, mut peer) = pair();
+        let limits = std::fs::read_to_string("/proc/sys/net/ipv4/tcp_rmem").unwrap();
+        let most: usize = limits.split_whitespace().last().unwrap().parse().unwrap();
+        let (start, narrow) = (Instant::now(), socket.options().recv_buffer_size().unwrap());
+        (1..100).for_each(|read| socket.widen_if_fast(start + read * FAST.1 / 4));
+        assert_eq!(socket.options().recv_buffer_size().unwrap(), narrow);
+        (0..FAST.0).for_each(|_| socket.widen_if_fast(start + 100 * FAST.1));
         assert!(socket.options().recv_buffer_size().unwrap() >= (most / 2).min(BULK_WINDOW as usize));
         peer.write_all(&[0]).unwrap();
         let patience = Timespec { tv_sec: 30, tv_nsec: 0 };

@@ -328,6 +328,12 @@ impl<W: crate::Buffer> Stream<W> {
         self.send_queue.unsent()
     }
 
+    /// How many Reads and atomics have been framed and wait for their responses.
+    #[inline]
+    pub fn unanswered(&self) -> usize {
+        self.send_queue.unanswered()
+    }
+
     /// Whether the transport refused bytes that are still waiting.
     #[inline]
     pub fn is_blocked(&self) -> bool {

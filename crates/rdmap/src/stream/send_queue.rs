@@ -155,6 +155,11 @@ impl<W> SendQueue<W> {
         self.limit - self.next
     }
 
+    #[inline]
+    pub(super) fn unanswered(&self) -> usize {
+        self.awaiting.len()
+    }
+
     /// Whether all that came in time has been sent and answered.
     #[inline]
     pub(super) fn is_drained(&self) -> bool {

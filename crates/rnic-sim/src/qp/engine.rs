@@ -29,7 +29,7 @@ pub(crate) struct Engine {
     pub(super) setup: QpBuilder,
     pub(super) send_slots: Slots,
     pub(super) recv_slots: Slots,
-    reactor: Arc<Reactor>,
+    pub(super) reactor: Arc<Reactor>,
     state: Mutex<State>,
     /// Threads that wait for the lock. A poller would otherwise retake it before they wake.
     contenders: AtomicUsize,

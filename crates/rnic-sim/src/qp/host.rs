@@ -24,7 +24,7 @@ pub(super) struct Queues {
 
 /// Lives for one turn, under the queue pair's lock.
 pub(super) struct Host<'a> {
-    engine: &'a Arc<Engine>,
+    pub(super) engine: &'a Arc<Engine>,
     pub(super) queues: &'a mut Queues,
     /// The segments of one read mostly name the same STag.
     last_grant: Option<Arc<Grant>>,

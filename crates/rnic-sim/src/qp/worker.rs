@@ -47,13 +47,19 @@ impl Worker {
         let before = stream.counters().1.bytes;
         let came = stream.receive(host, socket, &mut self.scratch);
         if came {
-            self.streak.received(host.qp(), stream.counters().1.bytes - before);
+            let len = stream.counters().1.bytes - before;
+            self.streak.received(host.qp(), len);
+            host.engine.reactor.moderator.received(len as usize);
         }
         came
     }
 
     #[inline]
     pub(super) fn transmit(&mut self, stream: &mut Stream<Work>, host: &mut Host<'_>, socket: &mut Socket) {
+        // One more Read behind others only keeps their flow going.
+        if stream.unanswered() == 0 {
+            host.engine.reactor.moderator.sent();
+        }
         let budget = self.streak.next_turn(host.qp(), stream.is_blocked());
         stream.transmit(host, socket, &mut self.scratch, budget);
     }

@@ -3,6 +3,7 @@
 //! Completion queues that share queue pairs share a reactor: an epoll set of their sockets. Whoever is
 //! there takes a [`turn`](Reactor::turn): a polling thread, a blocked one, or the [`task`].
 
+mod moderation;
 mod task;
 
 use std::collections::{HashMap, VecDeque};
@@ -14,6 +15,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use tokio::runtime::Handle;
 
+use self::moderation::Moderator;
 use self::task::Duty;
 use crate::cq::Catcher;
 use crate::qp::Engine;
@@ -40,6 +42,7 @@ pub(crate) struct Reactor {
     /// Polls since one asked epoll. Lost updates do no harm.
     unasked: AtomicUsize,
     duty: Duty,
+    pub(crate) moderator: Moderator,
 }
 
 /// The queue pairs that have a socket. Being here keeps one alive until its close is complete.
@@ -92,6 +95,7 @@ impl Reactor {
             hot: Mutex::default(),
             unasked: AtomicUsize::new(0),
             duty: Duty::default(),
+            moderator: Moderator::default(),
         }))
     }
 
@@ -175,7 +179,7 @@ impl Reactor {
     /// The turn of a thread that will be back at once, so that the task can stand by.
     #[inline]
     pub(crate) fn poll(&self, catcher: Option<Catcher<'_>>) {
-        self.duty.poll(|| self.serve_hot_first(catcher));
+        self.duty.poll(|| self.flush() | self.moderator.moderate(|| self.serve_hot_first(catcher)));
     }
 
     /// Has epoll watch every socket again.
@@ -204,10 +208,10 @@ impl Reactor {
 
     #[inline]
     fn serve_hot_first(&self, catcher: Option<Catcher<'_>>) -> bool {
-        let mut moved = self.flush();
+        let mut moved = false;
         if let Some((engine, unasked)) = self.hot_engine() {
             let bytes = engine.try_turn(catcher);
-            moved |= bytes > 0;
+            moved = bytes > 0;
             // Asking would delay what has just come, so it may wait for a poll that finds nothing.
             if bytes < LONG_TURN && unasked < if bytes > 0 { 2 * ASK_EVERY } else { ASK_EVERY } {
                 return moved;
