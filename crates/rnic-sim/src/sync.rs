@@ -2,7 +2,7 @@
 //!
 //! They are taken in this order: a reactor's hot queue pair; a queue pair; a window or the device's
 //! atomic lock; then at most one of a region's bytes, the STag table, a completion queue, a shared
-//! receive queue or a list of the reactor.
+//! receive queue, the moderator or a list of the reactor.
 //!
 //! Foreign code runs under them too: closures over plain bytes, wakers, and the destructors of unsignaled
 //! buffers. None of it can leave our state half changed, so poisoning is ignored.
