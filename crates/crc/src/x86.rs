@@ -1,5 +1,5 @@
-//! For processors with wide carry-less multiplication. `crc-fast` uses only 128 bits of it without AVX-512,
-//! is slow to finish an FPDU of Ethernet's size, and cannot copy as it goes.
+//! For processors with AVX2 and carry-less multiplication. `crc-fast` multiplies only 128 bits at a time
+//! without AVX-512, is slow to finish an FPDU of Ethernet's size, and cannot copy as it goes.
 //!
 //! A CRC is linear, so a 64-byte line may be replaced by zeros once a multiplication has moved it onto a
 //! later line. What is left in the end goes through the `crc32` instruction.
@@ -26,16 +26,24 @@ type Line = [u8; LINE];
 
 /// Proof that the processor has the instructions.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Kernel {
-    avx512: bool,
+pub(crate) struct Kernel(Multiplier);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Multiplier {
+    Sse,
+    Avx2,
+    Avx512,
 }
 
 impl Kernel {
     /// Those that this processor can run, the fastest last.
     pub(crate) fn all() -> impl Iterator<Item = Self> {
-        let avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("vpclmulqdq");
+        let sse = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("pclmulqdq");
+        let avx2 = sse && is_x86_feature_detected!("vpclmulqdq");
         let avx512 = avx2 && is_x86_feature_detected!("avx512f");
-        [avx2.then_some(Self { avx512: false }), avx512.then_some(Self { avx512 })].into_iter().flatten()
+        [(Multiplier::Sse, sse), (Multiplier::Avx2, avx2), (Multiplier::Avx512, avx512)]
+            .into_iter()
+            .filter_map(|(multiplier, present)| present.then_some(Self(multiplier)))
     }
 
     #[inline]
@@ -56,15 +64,23 @@ impl Kernel {
     #[inline(never)]
     fn append_lines(self, crc: u32, bytes: &[u8]) -> u32 {
         let long = bytes.len() >= LONG;
+        if long && self.0 == Multiplier::Sse {
+            // `crc-fast` has the same instructions, and here its slow finish no longer counts.
+            return crate::portable(crc, bytes);
+        }
         let (head, mut bytes) =
             bytes.split_at(if long { bytes.as_ptr().addr().wrapping_neg() % LINE } else { 0 });
         // SAFETY: `self` exists, so `all` found the features of the functions that it chooses.
         !unsafe {
             let mut state = if head.is_empty() { !crc } else { by_bytes(!crc, head) };
-            if long && self.avx512 {
+            if long && self.0 == Multiplier::Avx512 {
                 (state, bytes) = by_stripes(state, bytes);
             }
-            let (state, rest) = if self.avx512 { avx512(state, bytes, |_| {}) } else { avx2(state, bytes) };
+            let (state, rest) = match self.0 {
+                Multiplier::Sse => sse(state, bytes),
+                Multiplier::Avx2 => avx2(state, bytes),
+                Multiplier::Avx512 => avx512(state, bytes, |_| {}),
+            };
             by_bytes(state, rest)
         }
     }
@@ -72,7 +88,7 @@ impl Kernel {
     /// Adds to `out` and to `crc` as much of `bytes` as it can in one pass. Returns the CRC, and the rest.
     #[inline]
     pub(crate) fn start_copy<'a>(self, crc: u32, bytes: &'a [u8], out: &mut Vec<u8>) -> (u32, &'a [u8]) {
-        if !self.avx512 {
+        if self.0 != Multiplier::Avx512 {
             return (crc, bytes);
         }
         out.reserve(bytes.len());
@@ -194,6 +210,26 @@ fn avx2(state: u32, bytes: &[u8]) -> (u32, &[u8]) {
         _mm256_xor_si256(_mm256_xor_si256(first, onto), _mm256_clmulepi64_epi128::<0x11>(sum, factors))
     };
     by_lines(state, bytes, lift, fold, |sum| by_vector(0, sum))
+}
+
+/// Like [`avx2`], with each vector in two halves.
+#[target_feature(enable = "avx2,pclmulqdq")]
+fn sse(state: u32, bytes: &[u8]) -> (u32, &[u8]) {
+    let lift = |state: u32, line: &Line| {
+        prefetch(line, PREFETCH_AHEAD);
+        let word = |index: usize| i64::from_le_bytes(line.as_chunks().0[index]);
+        let carry = _mm_cvtsi32_si128(by_words(state, [word(0), word(1), word(2), word(3)]) as i32);
+        [_mm_xor_si128(_mm_set_epi64x(word(5), word(4)), carry), _mm_set_epi64x(word(7), word(6))]
+    };
+    let fold = |sum: [__m128i; 2], [a, b]: Factors, onto: [__m128i; 2]| {
+        let factors = _mm_set_epi64x(b, a);
+        let half = |sum, onto| {
+            let first = _mm_clmulepi64_si128::<0x00>(sum, factors);
+            _mm_xor_si128(_mm_xor_si128(first, onto), _mm_clmulepi64_si128::<0x11>(sum, factors))
+        };
+        [half(sum[0], onto[0]), half(sum[1], onto[1])]
+    };
+    by_lines(state, bytes, lift, fold, |[low, high]| by_vector(0, _mm256_setr_m128i(low, high)))
 }
 
 /// `lift` makes a vector that stands for a line and the state before it, `fold` moves one vector onto a
