@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 use std::time::Instant;
 
 use iwarp_tests::endpoint::{Endpoint, PATIENCE, defaults, join, pattern};
-use rnic_sim::{Completion, CompletionQueue, Error, RecvRequest, SendRequest};
+use rnic_sim::{Completion, CompletionQueue, Device, Error, RecvRequest, SendRequest};
 use tokio::runtime::Runtime;
 
 #[derive(Clone, Copy, Debug)]
@@ -128,6 +128,40 @@ fn another_queue_pair_is_heard_while_the_busy_one_goes_on() {
             assert!(start.elapsed() < PATIENCE, "{way:?}");
         }
     }
+}
+
+/// One thread runs the server and its task, so they take turns in a fixed order.
+#[tokio::test]
+async fn input_is_read_while_the_busy_one_keeps_sending() {
+    const WRITES: usize = 64;
+    let (client, server) = (Endpoint::default(), Endpoint::on(&Device::new().unwrap().create_pd()));
+    let listener = client.listen(&defaults());
+    let connecting = server.qp.connect(listener.local_addr(), &defaults());
+    listener.next().await.unwrap().accept(&client.qp).unwrap();
+    connecting.await.unwrap();
+    client.receive(0, 1);
+    server.run(SendRequest::send(0, "x"));
+    client.next().ok().unwrap();
+    for _ in 0..100 {
+        server.receive(0, 1);
+        client.run(SendRequest::send(0, "x"));
+        server.cq.next().await.ok().unwrap();
+        // The task runs out of work.
+        for _ in 0..4 {
+            tokio::task::yield_now().await;
+        }
+    }
+
+    let sink = client.region(16 << 10);
+    server.receive(1, 1);
+    client.run(SendRequest::send(0, "x"));
+    let writes = (0..WRITES).map(|_| SendRequest::write(0, vec![0; 16 << 10], sink.remote()));
+    server.qp.post_send_list(writes).unwrap();
+    let mut written = 0;
+    while server.cq.next().await.ok().unwrap().id == 0 {
+        written += 1;
+    }
+    assert!(written < WRITES);
 }
 
 #[test]

@@ -56,7 +56,7 @@ impl Worker {
 
     #[inline]
     pub(super) fn transmit(&mut self, stream: &mut Stream<Work>, host: &mut Host<'_>, socket: &mut Socket) {
-        // One more Read behind others only keeps their flow going.
+        // While Reads are outstanding, the flow goes on whatever else is sent.
         if stream.unanswered() == 0 {
             host.engine.reactor.moderator.sent();
         }

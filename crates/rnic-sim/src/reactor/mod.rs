@@ -187,10 +187,17 @@ impl Reactor {
         self.hot.lock().cool();
     }
 
-    /// A turn that leaves a hot queue pair hot. Returns whether any was ready.
+    /// Returns whether any queue pair was ready.
     fn serve(&self) -> bool {
-        let flushed = self.flush();
-        self.serve_ready() | flushed
+        let busy = self.flush() | self.serve_ready();
+        // A busy task does not get as far as `follow`, so nobody would read that socket.
+        if busy
+            && let mut hot = self.hot.lock()
+            && hot.watcher == Watcher::Tokio
+        {
+            hot.cool();
+        }
+        busy
     }
 
     /// Serves the hot queue pair, if there is one, for as long as it can do without epoll.

@@ -2,7 +2,7 @@
 //! rests for a moment.
 //!
 //! Reading each packet as it lands costs an ACK each, and contends for the socket with the core that is
-//! delivering the next. An exchange that waits for replies never gets as far as a rest.
+//! delivering the next. Requests and replies below 4 MiB, one at a time, never get as far as a rest.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
