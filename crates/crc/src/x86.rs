@@ -77,7 +77,7 @@ impl Kernel {
                 (state, bytes) = by_stripes(state, bytes);
             }
             let (state, rest) = match self.0 {
-                Multiplier::Sse => sse(state, bytes),
+                Multiplier::Sse => sse(state, bytes, |line| line),
                 Multiplier::Avx2 => avx2(state, bytes),
                 Multiplier::Avx512 => avx512(state, bytes, |_| {}),
             };
@@ -88,19 +88,27 @@ impl Kernel {
     /// Adds to `out` and to `crc` as much of `bytes` as it can in one pass. Returns the CRC, and the rest.
     #[inline]
     pub(crate) fn start_copy<'a>(self, crc: u32, bytes: &'a [u8], out: &mut Vec<u8>) -> (u32, &'a [u8]) {
-        if self.0 != Multiplier::Avx512 {
-            return (crc, bytes);
-        }
         out.reserve(bytes.len());
-        let mut end = out.spare_capacity_mut().as_mut_ptr().cast::<__m512i>();
+        let mut end = out.spare_capacity_mut().as_mut_ptr().cast::<Line>();
+        let mut room = move || {
+            prefetch(end, PREFETCH_AHEAD);
+            let next = end.wrapping_add(1);
+            std::mem::replace(&mut end, next)
+        };
         // SAFETY: `all` found the features. There is room for all of `bytes`, and the lines stored are those
-        // before `rest`.
+        // before `rest`. Each is stored once, before it is read.
         unsafe {
-            let (state, rest) = avx512(!crc, bytes, move |line| {
-                prefetch(end, PREFETCH_AHEAD);
-                end.write_unaligned(line);
-                end = end.add(1);
-            });
+            let (state, rest) = match self.0 {
+                Multiplier::Sse => sse(!crc, bytes, move |line| {
+                    let copy = room();
+                    copy.write(*line);
+                    &*opaque(copy)
+                }),
+                Multiplier::Avx2 => return (crc, bytes),
+                Multiplier::Avx512 => {
+                    avx512(!crc, bytes, move |line| room().cast::<__m512i>().write_unaligned(line))
+                }
+            };
             out.set_len(out.len() + bytes.len() - rest.len());
             (!state, rest)
         }
@@ -173,6 +181,14 @@ fn settled(mut vector: __m512i) -> __m512i {
     vector
 }
 
+/// Keeps the compiler from reading a copy's original in its place.
+#[inline]
+fn opaque(mut line: *const Line) -> *const Line {
+    // SAFETY: it has no instruction.
+    unsafe { asm!("/* {0} */", inout(reg) line, options(readonly, nostack, preserves_flags)) };
+    line
+}
+
 #[inline]
 #[target_feature(enable = "avx512f")]
 fn carry(state: u32, onto: __m512i) -> __m512i {
@@ -212,11 +228,12 @@ fn avx2(state: u32, bytes: &[u8]) -> (u32, &[u8]) {
     by_lines(state, bytes, lift, fold, |sum| by_vector(0, sum))
 }
 
-/// Like [`avx2`], with each vector in two halves.
+/// Like [`avx2`], with each vector in two halves. It sums what `copy` gives for each line that it takes.
 #[target_feature(enable = "avx2,pclmulqdq")]
-fn sse(state: u32, bytes: &[u8]) -> (u32, &[u8]) {
+fn sse(state: u32, bytes: &[u8], mut copy: impl FnMut(&Line) -> &Line) -> (u32, &[u8]) {
     let lift = |state: u32, line: &Line| {
         prefetch(line, PREFETCH_AHEAD);
+        let line = copy(line);
         let word = |index: usize| i64::from_le_bytes(line.as_chunks().0[index]);
         let carry = _mm_cvtsi32_si128(by_words(state, [word(0), word(1), word(2), word(3)]) as i32);
         [_mm_xor_si128(_mm_set_epi64x(word(5), word(4)), carry), _mm_set_epi64x(word(7), word(6))]
