@@ -15,11 +15,13 @@ use std::io::{BufRead, BufReader};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitCode, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use socket2::SockRef;
+use tokio::sync::Mutex;
 
 use self::control::{Control, Message, Role};
 use self::measure::Outcome;
@@ -159,10 +161,10 @@ fn client(addresses: &[SocketAddr], specs: &[Spec], args: &Args, capture: &Captu
         .context("the host has no address")?
         .with_context(|| format!("cannot connect to {target}"))?;
     let role = Role::Client(stream.peer_addr()?);
-    let mut control = Control::new(stream, role)?;
-    let mut measure = |spec: Spec| -> Result<Outcome> {
-        control.send(&Message::Run(spec))?;
-        take_part(&spec, &mut control, args, capture)
+    let control = Arc::new(Mutex::new(Control::new(stream, role)?));
+    let measure = |spec: Spec| -> Result<Outcome> {
+        control.blocking_lock().send(&Message::Run(spec))?;
+        take_part(spec, &control, args, capture)
     };
 
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} sizes, {eta} left")?;
@@ -173,9 +175,9 @@ fn client(addresses: &[SocketAddr], specs: &[Spec], args: &Args, capture: &Captu
     };
     let mut plotted = Vec::new();
     for (index, spec) in specs.iter().enumerate() {
-        let mut row_for = |spec: Spec| -> Result<Row> {
+        let row_for = |spec: Spec| -> Result<Row> {
             let tcp = (args.vs_tcp || args.plot.is_some()).then_some(Spec { tcp: true, ..spec });
-            Ok(Row { spec, rdma: measure(spec)?, tcp: tcp.map(&mut measure).transpose()? })
+            Ok(Row { spec, rdma: measure(spec)?, tcp: tcp.map(measure).transpose()? })
         };
         let row = row_for(*spec)?;
         progress.suspend(|| if args.json { row.print_json() } else { row.print(index == 0) })?;
@@ -185,7 +187,7 @@ fn client(addresses: &[SocketAddr], specs: &[Spec], args: &Args, capture: &Captu
         progress.inc(1);
     }
     progress.finish_and_clear();
-    control.send(&Message::Bye)?;
+    control.blocking_lock().send(&Message::Bye)?;
     let Some(path) = &args.plot else { return Ok(()) };
     plot::draw(path, &plotted).with_context(|| format!("cannot write {}", path.display()))
 }
@@ -205,10 +207,11 @@ fn server(args: &Args, capture: &Capture) -> Result<()> {
         }
     };
     SockRef::from(&listener).set_read_timeout(Some(args.wire.timeout))?;
-    let mut control = Control::new(stream, Role::Server(listener))?;
+    let control = Arc::new(Mutex::new(Control::new(stream, Role::Server(listener))?));
     loop {
-        match control.receive()? {
-            Message::Run(spec) => drop(take_part(&spec.checked()?, &mut control, args, capture)?),
+        let message = control.blocking_lock().receive()?;
+        match message {
+            Message::Run(spec) => drop(take_part(spec.checked()?, &control, args, capture)?),
             Message::Bye => return Ok(()),
             _ => bail!("the client is out of step"),
         }
@@ -216,15 +219,18 @@ fn server(args: &Args, capture: &Capture) -> Result<()> {
 }
 
 /// Takes this side's part in one run, and tells the other side if that fails.
-fn take_part(spec: &Spec, control: &mut Control, args: &Args, capture: &Capture) -> Result<Outcome> {
-    let outcome = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+fn take_part(spec: Spec, control: &Arc<Mutex<Control>>, args: &Args, capture: &Capture) -> Result<Outcome> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let (device, options) = (capture.device().own_runtime(spec.wait != Wait::Await), args.wire.options());
+    let mut line = control.clone().blocking_lock_owned();
+    // A task, as a server's connections are. Tokio makes a system call each time one wakes `block_on`.
+    let outcome = runtime.block_on(runtime.spawn(async move {
         if spec.tcp {
-            return tcp::run(spec, control).await;
+            return tcp::run(&spec, &mut line).await;
         }
-        let device = capture.device().own_runtime(spec.wait != Wait::Await).build()?;
-        rdma::run(spec, control, &device, &args.wire.options()).await
-    });
-    outcome.inspect_err(|error| drop(control.send(&Message::Failed(format!("{error:#}")))))
+        rdma::run(&spec, &mut line, &device.build()?, &options).await
+    }))?;
+    outcome.inspect_err(|error| drop(control.blocking_lock().send(&Message::Failed(format!("{error:#}")))))
 }
 
 /// The second process of `--local`.
