@@ -1,4 +1,4 @@
-//! check and fuzz.
+//! `iwarp check`.
 
 use std::collections::HashSet;
 use std::fs;
@@ -9,7 +9,6 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use iwarp_harness::check::{Runner, Verdict, cases};
 use iwarp_harness::{Field, Target};
-use iwarp_tests::scaled;
 use serde_json::Value;
 
 use crate::flaws::IGNORES_CRC;
@@ -103,37 +102,4 @@ fn a_peer_that_dies_is_reported_and_the_run_goes_on_once_it_is_back() {
         matches!(run("5040/7.2/opcode-15"), Verdict::Fail(why) if why.received.contains("died") && why.received.ends_with("came back"))
     );
     assert_eq!(run("5040/7.2/opcode-14"), Verdict::Pass);
-}
-
-#[test]
-fn the_fuzzer_finds_nothing_in_our_stack() {
-    for flags in ["", "--markers --no-crc"] {
-        let (server, folder, cases) =
-            (ping_server(flags), tempfile::tempdir().unwrap(), scaled(1000, 100_000));
-        let run = iwarp(&format!(
-            "fuzz {} --seed 1 --cases {cases} --timeout 20 --out {}",
-            server.address,
-            folder.path().display()
-        ));
-        assert!(run.exits(0).out.contains(&format!("{cases} cases")));
-    }
-}
-
-#[test]
-fn a_finding_is_shrunk_saved_with_its_capture_and_replayed() {
-    let (server, folder) = (ping_server(""), tempfile::tempdir().unwrap());
-    let (faulty, file) = (relay(server.address, IGNORES_CRC), folder.path().join("accepted-bad-crc-1.txt"));
-    iwarp(&format!("fuzz {faulty} --seed 1 --cases 400 --out {}", folder.path().display())).exits(1);
-    let saved = fs::read_to_string(&file).unwrap();
-    assert!(saved.contains("\niwarp-fuzz 1\n") && saved.matches("\nframe ").count() == 1, "{saved}");
-    assert!(
-        iwarp(&format!("decode {}", file.with_extension("pcap").display())).exits(0).out.contains("BAD CRC")
-    );
-    assert!(
-        iwarp(&format!("fuzz {faulty} --replay {}", file.display()))
-            .exits(1)
-            .out
-            .contains("accepted-bad-crc")
-    );
-    iwarp(&format!("fuzz {} --replay {}", server.address, file.display())).exits(0);
 }

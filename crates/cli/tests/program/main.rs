@@ -3,6 +3,7 @@
 mod check;
 mod commands;
 mod flaws;
+mod fuzz;
 mod relay;
 
 use std::process::{Command, Stdio};
