@@ -1,7 +1,6 @@
 //! `iwarp check`.
 
 use std::collections::HashSet;
-use std::fs;
 use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
 use std::process::Stdio;
