@@ -31,6 +31,7 @@ mod field;
 mod frame;
 pub mod fuzz;
 mod peer;
+pub mod proxy;
 mod rping;
 mod target;
 

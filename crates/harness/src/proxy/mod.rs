@@ -1,0 +1,1 @@
+//! A relay between two iWARP endpoints that understands MPA, and commits faults on request.
