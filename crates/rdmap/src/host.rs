@@ -1,29 +1,21 @@
 //! What a [`Stream`](crate::Stream) needs from its surroundings, and what it tells them.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io;
 use std::time::Instant;
 
 use iwarp_ddp::Stag;
+use iwarp_span::{Span, SpanMut};
 
 use crate::{Atomic, Cause, RemoteAddress, Terminate};
-
-/// A TCP connection that never blocks: it fails with [`io::ErrorKind::WouldBlock`] instead.
-pub trait Transport {
-    /// Reads into the buffers in order. 0 means that the peer has closed its side.
-    fn read(&mut self, into: &mut [IoSliceMut<'_>]) -> io::Result<usize>;
-    /// Writes from the buffers in order.
-    fn write(&mut self, from: &[IoSlice<'_>]) -> io::Result<usize>;
-    /// Closes the sending side, after all that was written.
-    fn shutdown(&mut self);
-    /// The effective maximum segment size, now.
-    fn mss(&mut self) -> usize;
-}
 
 /// The local memory of a work request, in one piece or several.
 ///
 /// Bytes are lent for one copy or one system call, and never two loans at once, so an implementation
-/// may take a lock for each. Both methods lend the contiguous run that starts at `offset`, which is
-/// below [`len`](Self::len), or give `None` if the memory is gone.
+/// may take a lock for each. Each method lends the contiguous run that starts at `offset`, which is
+/// below [`len`](Self::len).
+///
+/// A stream calls only [`lend`](Self::lend) and [`lend_mut`](Self::lend_mut). Their defaults suit memory
+/// that can be lent as a slice and is never busy.
 pub trait Buffer {
     /// The total number of bytes.
     fn len(&self) -> usize;
@@ -31,13 +23,39 @@ pub trait Buffer {
     fn is_empty(&self) -> bool {
         self.len() == 0
     }
-    /// Lends bytes to send.
+    /// Lends bytes to send, or gives `None` if the memory is gone.
     fn read<R>(&self, offset: usize, f: impl FnOnce(&[u8]) -> R) -> Option<R>;
-    /// Lends bytes to fill.
+    /// Lends bytes to fill, or gives `None` if the memory is gone.
     fn write<R>(&mut self, offset: usize, f: impl FnOnce(&mut [u8]) -> R) -> Option<R>;
+
+    /// Like [`read`](Self::read), for memory that may be raw or busy.
+    #[inline]
+    fn lend<R>(&self, offset: usize, f: impl FnOnce(Span<'_>) -> R) -> Result<R, Unavailable> {
+        self.read(offset, |bytes| f(bytes.into())).ok_or(Unavailable::Gone)
+    }
+
+    /// Like [`write`](Self::write), for memory that may be raw or busy.
+    #[inline]
+    fn lend_mut<R>(&mut self, offset: usize, f: impl FnOnce(SpanMut<'_>) -> R) -> Result<R, Unavailable> {
+        self.write(offset, |bytes| f(bytes.into())).ok_or(Unavailable::Gone)
+    }
+}
+
+/// Why a [`Buffer`] cannot lend its memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unavailable {
+    /// The memory has been deregistered, which ends the stream.
+    Gone,
+    /// The application has the memory locked for now. The direction that needs it pauses until
+    /// [`Stream::resume`](crate::Stream::resume).
+    Busy,
 }
 
 /// The device around a stream: its tagged buffers, its receive queue, its completions and its clock.
+///
+/// A stream reaches tagged buffers only through [`lend_tagged`](Self::lend_tagged),
+/// [`lend_tagged_mut`](Self::lend_tagged_mut) and [`atomic`](Self::atomic). The defaults of the first two
+/// suit memory that can be lent as a slice.
 pub trait Host {
     /// A work request. The stream hands each one back exactly once.
     type Work: Buffer;
@@ -58,6 +76,32 @@ pub trait Host {
         len: usize,
         f: impl FnOnce(&mut [u8]) -> R,
     ) -> Result<R, AccessError>;
+
+    /// Like [`read_tagged`](Self::read_tagged), for memory that may be raw. Bytes that are not
+    /// [steady](Span::is_steady) are copied before their CRC is taken.
+    #[inline]
+    fn lend_tagged<R>(
+        &mut self,
+        at: RemoteAddress,
+        len: usize,
+        f: impl FnOnce(Span<'_>) -> R,
+    ) -> Result<R, AccessError> {
+        self.read_tagged(at, len, |bytes, steady| {
+            let span = Span::from(bytes);
+            f(if steady { span } else { span.unsteady() })
+        })
+    }
+
+    /// Like [`write_tagged`](Self::write_tagged), for memory that may be raw.
+    #[inline]
+    fn lend_tagged_mut<R>(
+        &mut self,
+        at: RemoteAddress,
+        len: usize,
+        f: impl FnOnce(SpanMut<'_>) -> R,
+    ) -> Result<R, AccessError> {
+        self.write_tagged(at, len, |bytes| f(bytes.into()))
+    }
 
     /// Applies `operation` atomically with respect to every stream of the device. Returns the old value.
     fn atomic(&mut self, at: RemoteAddress, operation: Atomic) -> Result<u64, AccessError>;
@@ -153,6 +197,9 @@ pub enum AccessError {
     OffsetWrap,
     /// An atomic's target is not 8-aligned in memory.
     Misaligned,
+    /// The access is allowed, but the application has the memory locked for now. The direction that needs
+    /// it pauses until [`Stream::resume`](crate::Stream::resume). Report any other error in preference.
+    Busy,
 }
 
 impl AccessError {
@@ -163,6 +210,7 @@ impl AccessError {
             Self::NotAssociated => Cause::STAG_NOT_ASSOCIATED,
             Self::Bounds => Cause::BOUNDS,
             Self::OffsetWrap => Cause::OFFSET_WRAP,
+            Self::Busy => Cause::DDP_CATASTROPHIC,
         }
     }
 
@@ -176,6 +224,7 @@ impl AccessError {
             Self::OffsetWrap => Cause::SOURCE_OFFSET_WRAP,
             // RFC 7306 8.2
             Self::Misaligned => Cause::STREAM_CATASTROPHIC,
+            Self::Busy => Cause::LOCAL_CATASTROPHIC,
         }
     }
 }

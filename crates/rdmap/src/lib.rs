@@ -25,11 +25,14 @@ mod opcode;
 mod segment;
 mod stream;
 mod terminate;
+mod transport;
 
 pub use atomic::{Atomic, AtomicRequest, AtomicResponse};
-pub use host::{AccessError, Buffer, Ending, Host, Operation, Received, Timeout, Transport, Unfinished};
+pub use host::{AccessError, Buffer, Ending, Host, Operation, Received, Timeout, Unavailable, Unfinished};
+pub use iwarp_span::{Span, SpanMut};
 pub use message::{IMMEDIATE_LEN, ReadRequest, RemoteAddress};
 pub use opcode::{Opcode, Queue, VERSION};
 pub use segment::Segment;
 pub use stream::{Config, Counters, Scratch, Stream};
 pub use terminate::{Cause, Layer, Terminate};
+pub use transport::Transport;

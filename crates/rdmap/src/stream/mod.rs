@@ -346,6 +346,25 @@ impl<W: crate::Buffer> Stream<W> {
         self.stalled.is_some()
     }
 
+    /// Whether a direction waits for memory that was busy.
+    #[inline]
+    pub fn is_paused(&self) -> bool {
+        false
+    }
+
+    /// Tells the stream that busy memory may be free again. Follow it with `receive` and `transmit`.
+    pub fn resume(&mut self) {}
+
+    /// Tells the stream that the transport has reported a FIN, a reset or an error.
+    pub fn peer_hung_up(&mut self, _host: &mut impl Host<Work = W>) {}
+
+    /// Queues one empty Write, if the stream may send and has nothing else to send.
+    pub fn heartbeat(&mut self) {
+        if self.may_send() && !self.ended && self.output == Half::Open && !self.wants_write() {
+            self.rtr_to_send = Some(Rtr::Write);
+        }
+    }
+
     /// Whether either side has begun a graceful close.
     #[inline]
     pub fn is_closing(&self) -> bool {

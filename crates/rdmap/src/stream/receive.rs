@@ -10,8 +10,8 @@ use tracing::debug;
 use super::deliver::Incoming;
 use super::outbox::is_transient;
 use super::{Half, Origin, Scratch, Stream};
-use crate::host::{Buffer, Ending, Host, Transport};
-use crate::{Cause, Terminate};
+use crate::host::{Buffer, Ending, Host};
+use crate::{Cause, Terminate, Transport};
 
 /// The most that one call reads into staging.
 pub(super) const STAGING_LEN: usize = 256 * 1024;

@@ -9,8 +9,8 @@ use tracing::{Level, enabled, trace};
 use super::outbox::Outbox;
 use super::send_queue::State;
 use super::{Half, Origin, Response, Scratch, Stream};
-use crate::host::{Buffer, Ending, Host, Operation, Transport};
-use crate::{AtomicRequest, AtomicResponse, Opcode, ReadRequest, RemoteAddress};
+use crate::host::{Buffer, Ending, Host, Operation};
+use crate::{AtomicRequest, AtomicResponse, Opcode, ReadRequest, RemoteAddress, Transport};
 
 /// Payloads from this size on go from the user's memory. Smaller ones are cheaper copied together.
 const LEND_FROM: usize = 16 * 1024;
