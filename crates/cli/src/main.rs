@@ -6,6 +6,7 @@ mod check;
 mod decode;
 mod demo;
 mod fuzz;
+mod interrupt;
 mod perf;
 mod ping;
 mod run;

@@ -1,14 +1,18 @@
 //! The flags of every subcommand that connects or listens.
 
 use std::fs::File;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{Ipv6Addr, SocketAddr, SocketAddrV6, ToSocketAddrs};
+use std::ops::RangeInclusive;
+use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use iwarp_capture::Writer;
 use rnic_sim::{ConnectionOptions, Device, DeviceBuilder, Rtr};
+
+use serde_json::{Value, json};
 
 use crate::say;
 
@@ -76,9 +80,9 @@ pub(crate) struct Wire {
     #[arg(long)]
     speak_first: bool,
     /// Size FPDUs to this instead of the MSS; Intel and Marvell adapters fail on larger ones
-    #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u32).range(128..=65536))]
-    fpdu_size: Option<u32>,
-    /// How long each step of connection setup may take
+    #[arg(long, value_name = "BYTES", value_parser = bytes_in(128..=65_536))]
+    fpdu_size: Option<usize>,
+    /// How long each step of connection setup, or of a ping, may take
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
     pub(crate) timeout: Duration,
 }
@@ -95,8 +99,16 @@ impl Wire {
             .rev1_read_rtr(self.rev1_read_rtr)
             .align_fpdus(self.align_fpdus)
             .speak_first(self.speak_first)
-            .fpdu_size(self.fpdu_size.map(|bytes| bytes as usize))
+            .fpdu_size(self.fpdu_size)
             .timeout(self.timeout)
+    }
+
+    /// Every flag but `--pcap`, for a report.
+    pub(crate) fn to_json(&self) -> Value {
+        let Startup { mpa_rev, no_crc, markers, rtr, no_port_mapper, .. } = self.startup;
+        json!({"mpa_rev": mpa_rev, "crc": !no_crc, "markers": markers, "rtr": format!("{rtr:?}").to_lowercase(),
+            "port_mapper": !no_port_mapper, "rev1_read_rtr": self.rev1_read_rtr, "align_fpdus": self.align_fpdus,
+            "speak_first": self.speak_first, "fpdu_size": self.fpdu_size, "timeout_s": self.timeout.as_secs_f64()})
     }
 
     /// The flags that are set, but for `--pcap`, to pass to another process. A switch has no value.
@@ -152,15 +164,70 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
     duration.filter(usable).ok_or_else(|| "give a number of seconds above 0, such as 2 or 0.5".into())
 }
 
-/// Looks up a host name or address; an IPv6 address may be in brackets.
-pub(crate) fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
+/// Parses a size such as `64`, `4k` or `1MiB`. The units are powers of 1,024.
+pub(crate) fn bytes(text: &str) -> Result<usize, String> {
+    let lower = text.to_ascii_lowercase();
+    let number = lower.trim_end_matches("ib").trim_end_matches('b');
+    let (digits, shift) = [("k", 10), ("m", 20), ("g", 30)]
+        .iter()
+        .find_map(|(suffix, shift)| Some((number.strip_suffix(suffix)?, *shift)))
+        .unwrap_or((number, 0));
+    let size = digits.parse::<usize>().ok().and_then(|count| count.checked_mul(1 << shift));
+    size.ok_or_else(|| "give a number of bytes, such as 64, 4k or 1m".into())
+}
+
+/// A parser of the [`bytes`] within `range`.
+pub(crate) fn bytes_in(range: RangeInclusive<usize>) -> impl Fn(&str) -> Result<usize, String> + Clone {
+    move |text| match bytes(text)? {
+        size if range.contains(&size) => Ok(size),
+        _ => Err(format!("give from {} to {} bytes", range.start(), range.end())),
+    }
+}
+
+/// Looks up `HOST` or `HOST:PORT`, for a subcommand that also has `-p`, whose value is `flag`. An IPv6
+/// address needs brackets only before a port.
+pub(crate) fn resolve(text: &str, flag: Option<u16>, default_port: u16) -> Result<Vec<SocketAddr>> {
+    let is_port = |(host, _): &(&str, &str)| !host.contains(':') || host.ends_with(']') || host.contains('%');
+    let Some((host, port)) = text.rsplit_once(':').filter(is_port) else {
+        return look_up(text, flag.unwrap_or(default_port));
+    };
+    match (parse_port(port)?, flag) {
+        (port, Some(flag)) if port != flag => {
+            bail!("the address has port {port}, but -p has {flag}: give one")
+        }
+        (port, _) => look_up(host, port),
+    }
+}
+
+/// Looks up `HOST:PORT`, where the port may not be left out.
+#[allow(dead_code)]
+pub(crate) fn resolve_with_port(text: &str) -> Result<Vec<SocketAddr>> {
+    let parts = text.rsplit_once(':').filter(|(host, _)| !text.ends_with(']') && !host.is_empty());
+    let (host, port) =
+        parts.context("give a host and a port, such as 10.0.0.2:7174 or [fe80::2%eth0]:7174")?;
+    look_up(host, parse_port(port)?)
+}
+
+fn parse_port(text: &str) -> Result<u16> {
+    text.parse().ok().with_context(|| format!("\"{}\" is not a port from 0 to 65535", text.escape_debug()))
+}
+
+fn look_up(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
     let bare = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host);
+    if let Some((ip, scope)) = bare.split_once('%')
+        && let Ok(ip) = ip.parse::<Ipv6Addr>()
+    {
+        let by_name = |_| {
+            rustix::net::netdevice::name_to_index(UnixDatagram::unbound()?, scope)
+                .map_err(std::io::Error::from)
+        };
+        let scope = scope.parse().or_else(by_name).ok().with_context(|| {
+            format!("this machine has no interface \"{}\"; `ip link` lists them", scope.escape_debug())
+        })?;
+        return Ok(vec![SocketAddrV6::new(ip, port, 0, scope).into()]);
+    }
     let found = (bare, port).to_socket_addrs();
-    Ok(found
-        .with_context(|| {
-            format!("cannot look up \"{}\" (give a host alone, and the port with -p)", host.escape_debug())
-        })?
-        .collect())
+    Ok(found.with_context(|| format!("cannot look up \"{}\"", host.escape_debug()))?.collect())
 }
 
 /// iWARP has no authentication, so a server stays on loopback unless it is given an address.
@@ -182,4 +249,45 @@ pub(crate) fn raise_descriptor_limit() {
     let limit = getrlimit(Resource::Nofile);
     // If it cannot be raised, running out is reported when it happens.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shown(result: Result<Vec<SocketAddr>>) -> String {
+        result.map_or_else(|error| error.to_string(), |addresses| addresses[0].to_string())
+    }
+
+    #[test]
+    fn an_address_may_bring_its_port_and_scope() {
+        for (text, expected) in [
+            ("10.0.0.2", "10.0.0.2:7"),
+            ("10.0.0.2:80", "10.0.0.2:80"),
+            ("::1", "[::1]:7"),
+            ("::1:80", "[::0.1.0.128]:7"),
+            ("[::1]", "[::1]:7"),
+            ("[::1]:80", "[::1]:80"),
+            ("fe80::2%lo", "[fe80::2%1]:7"),
+            ("[fe80::2%9]", "[fe80::2%9]:7"),
+            ("[fe80::2%lo]:80", "[fe80::2%1]:80"),
+            ("fe80::2%lo:80", "[fe80::2%1]:80"),
+        ] {
+            assert_eq!(resolve(text, None, 7).unwrap(), [expected.parse().unwrap()], "{text}");
+        }
+        assert_eq!(shown(resolve("::1", Some(9), 7)), "[::1]:9");
+        assert_eq!(shown(resolve("[::1]:9", Some(9), 7)), "[::1]:9");
+        assert_eq!(shown(resolve_with_port("::1:80")), "[::1]:80");
+        assert_eq!(shown(resolve_with_port("[fe80::2%lo]:80")), "[fe80::2%1]:80");
+    }
+
+    #[test]
+    fn a_bad_address_is_explained() {
+        assert!(shown(resolve("10.0.0.2:80", Some(9), 7)).contains("has port 80, but -p has 9"));
+        assert!(shown(resolve("10.0.0.2:70000", None, 7)).contains("\"70000\" is not a port"));
+        assert!(shown(resolve("fe80::2%absent0", None, 7)).contains("no interface \"absent0\""));
+        for text in ["10.0.0.2", "[::1]", ":80"] {
+            assert!(shown(resolve_with_port(text)).starts_with("give a host and a port"));
+        }
+    }
 }

@@ -5,10 +5,12 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use rustix::net::RecvFlags;
 use serde::{Deserialize, Serialize};
 
 use super::measure::Tally;
 use super::spec::Spec;
+use crate::interrupt::Interrupt;
 
 const MAX_LINE: u64 = 4096;
 /// The longest that one end waits for the other, outside a run.
@@ -18,6 +20,8 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(60);
 pub(super) enum Message {
     Run(Spec),
     Ready,
+    /// The client got Ctrl-C, so a server that sends too should end its run.
+    Stop,
     /// All the other side's data has arrived.
     Done(Tally),
     Failed(String),
@@ -25,7 +29,7 @@ pub(super) enum Message {
 }
 
 pub(super) enum Role {
-    Client(SocketAddr),
+    Client(SocketAddr, Interrupt),
     Server(TcpListener),
 }
 
@@ -42,11 +46,11 @@ impl Control {
     }
 
     pub(super) fn is_client(&self) -> bool {
-        matches!(self.role, Role::Client(_))
+        matches!(self.role, Role::Client(..))
     }
 
     pub(super) fn send(&mut self, message: &Message) -> Result<()> {
-        Ok(self.stream.get_mut().write_all((serde_json::to_string(message)? + "\n").as_bytes())?)
+        Ok(self.stream.get_mut().write_all(line(message)?.as_bytes())?)
     }
 
     pub(super) fn receive(&mut self) -> Result<Message> {
@@ -77,7 +81,34 @@ impl Control {
     /// Gives this end's figures, and waits for the other's.
     pub(super) fn swap(&mut self, ours: Tally) -> Result<Tally> {
         self.send(&Message::Done(ours))?;
-        let Message::Done(theirs) = self.receive()? else { bail!("the other end is out of step") };
+        let message = match self.receive()? {
+            Message::Stop => self.receive()?,
+            message => message,
+        };
+        let Message::Done(theirs) = message else { bail!("the other end is out of step") };
         Ok(theirs)
     }
+
+    /// For use during one run: says whether that run should end early.
+    pub(super) fn stop_check(&self) -> Result<Box<dyn FnMut() -> bool + Send>> {
+        let mut stream = self.stream.get_ref().try_clone()?;
+        if let Role::Client(_, interrupt) = &self.role {
+            let (interrupt, mut stop) = (interrupt.clone(), Some(line(&Message::Stop)?));
+            return Ok(Box::new(move || {
+                if let Some(stop) = stop.take_if(|_| interrupt.has_come()) {
+                    // A broken connection is reported when the figures are swapped.
+                    let _ = stream.write_all(stop.as_bytes());
+                }
+                stop.is_none()
+            }));
+        }
+        // A client sends nothing else while its server is still sending.
+        let already = !self.stream.buffer().is_empty();
+        let peek = RecvFlags::PEEK | RecvFlags::DONTWAIT;
+        Ok(Box::new(move || already || rustix::net::recv(&stream, &mut [0], peek).is_ok()))
+    }
+}
+
+fn line(message: &Message) -> Result<String> {
+    Ok(serde_json::to_string(message)? + "\n")
 }

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
+use rnic_sim::ConnectionInfo;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +33,8 @@ pub(super) struct Outcome {
     /// In nanoseconds.
     pub(super) latency: Histogram<u64>,
     pub(super) idle: Option<IdleCost>,
+    /// What MPA negotiated, unless the run was over plain TCP.
+    pub(super) connection: Option<ConnectionInfo>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +51,8 @@ pub(super) struct Meter {
     interval: (Instant, u64),
     latency: Histogram<u64>,
     rounds: u64,
+    /// Asked once in each interval, so that it costs the timed loops nothing.
+    should_stop: Box<dyn FnMut() -> bool + Send>,
 }
 
 impl Meter {
@@ -55,6 +60,7 @@ impl Meter {
     pub(super) fn start(spec: &Spec, control: &mut Control) -> Result<Self> {
         let latency = Histogram::new_with_max(u64::MAX >> 16, 3)?;
         control.meet()?;
+        let should_stop = control.stop_check()?;
         let (start, cpu_at_start) = (Instant::now(), cpu_seconds());
         Ok(Self {
             spec: *spec,
@@ -64,6 +70,7 @@ impl Meter {
             interval: (start, 0),
             latency,
             rounds: 0,
+            should_stop,
         })
     }
 
@@ -75,6 +82,9 @@ impl Meter {
             let rate = (self.tally.messages - before) as f64 / (now - since).as_secs_f64();
             (self.tally.peak_rate, self.interval) =
                 (self.tally.peak_rate.max(rate), (now, self.tally.messages));
+            if (self.should_stop)() {
+                self.spec.limit = Limit::Time(Duration::ZERO);
+            }
         }
         match self.spec.limit {
             Limit::Count(count) => Some(count),
@@ -111,7 +121,13 @@ impl Meter {
             peak_rate: ours.peak_rate + theirs.peak_rate,
             cpu_seconds: ours.cpu_seconds + theirs.cpu_seconds,
         };
-        Ok(Outcome { tally, seconds: self.start.elapsed().as_secs_f64(), latency: self.latency, idle: None })
+        Ok(Outcome {
+            tally,
+            seconds: self.start.elapsed().as_secs_f64(),
+            latency: self.latency,
+            idle: None,
+            connection: None,
+        })
     }
 }
 

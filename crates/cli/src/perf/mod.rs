@@ -13,6 +13,7 @@ mod tcp;
 
 use std::io::{BufRead, BufReader};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::sync::Arc;
@@ -20,6 +21,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::{Value, json};
+use signal_hook::consts::SIGINT;
 use socket2::SockRef;
 use tokio::sync::Mutex;
 
@@ -27,8 +30,10 @@ use self::control::{Control, Message, Role};
 use self::measure::Outcome;
 use self::report::Row;
 use self::spec::{Limit, Spec, Test, Wait};
+use crate::interrupt::Interrupt;
 use crate::wire::{self, Capture, Wire};
 
+const DEFAULT_PORT: u16 = 18515;
 /// The sizes of `-a`, as in perftest: 2 bytes to 8 MiB.
 const SWEEP: std::ops::RangeInclusive<u32> = 1..=23;
 
@@ -37,9 +42,10 @@ pub(crate) struct Args {
     /// What to measure
     test: Test,
     /// The server to connect to; without it, be the server, which follows its client's settings
+    #[arg(value_name = "HOST[:PORT]")]
     host: Option<String>,
     /// Bytes in a message; k and m mean KiB and MiB [default: 64k for bandwidth, 2 for latency]
-    #[arg(short = 's', long, value_parser = bytes)]
+    #[arg(short = 's', long, value_parser = wire::bytes)]
     size: Option<usize>,
     /// Run for this many messages
     #[arg(short = 'n', long, value_parser = clap::value_parser!(u64).range(1..))]
@@ -68,11 +74,11 @@ pub(crate) struct Args {
     /// Wait with .await, in a tokio runtime
     #[arg(long = "await", conflicts_with = "events")]
     awaiting: bool,
-    /// The server's port; 0 lets it pick one
-    #[arg(short = 'p', long, default_value_t = 18515)]
-    port: u16,
+    /// The server's port; 0 lets it pick one [default: 18515]
+    #[arg(short = 'p', long)]
+    port: Option<u16>,
     /// The address to listen on [default: 127.0.0.1]
-    #[arg(long, value_name = "ADDR", conflicts_with = "host")]
+    #[arg(long, value_name = "HOST[:PORT]", conflicts_with = "host")]
     bind: Option<String>,
     /// Run both ends, as two processes on loopback
     #[arg(long, conflicts_with_all = ["host", "bind"])]
@@ -96,17 +102,6 @@ pub(crate) struct Args {
     wire: Wire,
 }
 
-fn bytes(text: &str) -> Result<usize, String> {
-    let lower = text.to_ascii_lowercase();
-    let number = lower.trim_end_matches("ib").trim_end_matches('b');
-    let (digits, shift) = [("k", 10), ("m", 20), ("g", 30)]
-        .iter()
-        .find_map(|(suffix, shift)| Some((number.strip_suffix(suffix)?, *shift)))
-        .unwrap_or((number, 0));
-    let size = digits.parse::<usize>().ok().and_then(|count| count.checked_mul(1 << shift));
-    size.ok_or_else(|| "give a number of bytes, such as 64, 4k or 1m".into())
-}
-
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     wire::raise_descriptor_limit();
     let capture = args.wire.startup.capture()?;
@@ -115,15 +110,22 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
         let writable = std::fs::File::options().append(true).create(true).open(path);
         writable.with_context(|| format!("cannot write {}", path.display()))?;
     }
-    if args.local {
-        let (_server, address) = LocalServer::start(args)?;
-        client(&[address], &specs, args, &capture)?;
+    let (local_server, stream, interrupt) = if args.local {
+        // Ctrl-C is caught first, since it would not reach the server and so would leave it behind.
+        let interrupt = Interrupt::catch(&[SIGINT])?;
+        let (server, address) = LocalServer::start(args)?;
+        (Some(server), connect(&[address], args)?, interrupt)
     } else if let Some(host) = &args.host {
-        client(&wire::resolve(host, args.port)?, &specs, args, &capture)?;
+        (None, connect(&wire::resolve(host, args.port, DEFAULT_PORT)?, args)?, Interrupt::catch(&[SIGINT])?)
     } else {
         server(args, &capture)?;
-    }
-    capture.check().map(|()| ExitCode::SUCCESS)
+        return capture.check().map(|()| ExitCode::SUCCESS);
+    };
+    client(stream, &specs, args, &capture, &interrupt)?;
+    drop(local_server);
+    capture.check()?;
+    interrupt.pass_on()?;
+    Ok(ExitCode::SUCCESS)
 }
 
 fn specs(args: &Args) -> Result<Vec<Spec>> {
@@ -153,14 +155,23 @@ fn specs(args: &Args) -> Result<Vec<Spec>> {
     sizes.into_iter().map(|size| spec(size).checked()).collect()
 }
 
-fn client(addresses: &[SocketAddr], specs: &[Spec], args: &Args, capture: &Capture) -> Result<()> {
+fn connect(addresses: &[SocketAddr], args: &Args) -> Result<TcpStream> {
     let target = addresses.first().context("the host has no address")?;
     let attempts = addresses.iter().map(|address| TcpStream::connect_timeout(address, args.wire.timeout));
-    let stream = attempts
-        .reduce(Result::or)
-        .context("the host has no address")?
-        .with_context(|| format!("cannot connect to {target}"))?;
-    let role = Role::Client(stream.peer_addr()?);
+    let stream = attempts.reduce(Result::or).context("the host has no address")?;
+    stream.with_context(|| format!("cannot connect to {target}"))
+}
+
+/// An interrupt ends the current run, whose figures are still printed, and the sweep.
+fn client(
+    stream: TcpStream,
+    specs: &[Spec],
+    args: &Args,
+    capture: &Capture,
+    interrupt: &Interrupt,
+) -> Result<()> {
+    let server = stream.peer_addr()?;
+    let role = Role::Client(server, interrupt.clone());
     let control = Arc::new(Mutex::new(Control::new(stream, role)?));
     let measure = |spec: Spec| -> Result<Outcome> {
         control.blocking_lock().send(&Message::Run(spec))?;
@@ -176,26 +187,57 @@ fn client(addresses: &[SocketAddr], specs: &[Spec], args: &Args, capture: &Captu
     let mut plotted = Vec::new();
     for (index, spec) in specs.iter().enumerate() {
         let row_for = |spec: Spec| -> Result<Row> {
-            let tcp = (args.vs_tcp || args.plot.is_some()).then_some(Spec { tcp: true, ..spec });
-            Ok(Row { spec, rdma: measure(spec)?, tcp: tcp.map(measure).transpose()? })
+            let rdma = measure(spec)?;
+            let with_tcp = (args.vs_tcp || args.plot.is_some()) && !interrupt.has_come();
+            Ok(Row { spec, rdma, tcp: with_tcp.then(|| measure(Spec { tcp: true, ..spec })).transpose()? })
         };
         let row = row_for(*spec)?;
-        progress.suspend(|| if args.json { row.print_json() } else { row.print(index == 0) })?;
+        progress.suspend(|| match args.json {
+            true => row.print_json(settings(spec, args, server), interrupt.has_come()),
+            false => row.print(index == 0),
+        })?;
+        if interrupt.has_come() {
+            break;
+        }
         if args.plot.is_some() {
             plotted.extend(spec.companion().map(row_for).transpose()?.into_iter().chain([row]));
+        }
+        if interrupt.has_come() {
+            break;
         }
         progress.inc(1);
     }
     progress.finish_and_clear();
     control.blocking_lock().send(&Message::Bye)?;
-    let Some(path) = &args.plot else { return Ok(()) };
-    plot::draw(path, &plotted).with_context(|| format!("cannot write {}", path.display()))
+    if let Some(path) = args.plot.as_ref().filter(|_| !plotted.is_empty()) {
+        plot::draw(path, &plotted).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(())
+}
+
+/// What it takes to repeat a run.
+fn settings(spec: &Spec, args: &Args, server: SocketAddr) -> Value {
+    let (iters, duration) = match spec.limit {
+        Limit::Count(count) => (Some(count), None),
+        Limit::Time(duration) => (None, Some(duration.as_secs_f64())),
+    };
+    let wait = match spec.wait {
+        Wait::Poll => "poll",
+        Wait::Block => "events",
+        Wait::Await => "await",
+    };
+    json!({"version": env!("CARGO_PKG_VERSION"), "server": server, "local": args.local, "size": spec.size,
+        "iters": iters, "duration_s": duration, "tx_depth": spec.depth, "qp": spec.qps, "post_list": spec.list,
+        "bidirectional": spec.bidirectional, "wait": wait, "idle": spec.idle, "verify": spec.verify,
+        "recorded": args.wire.startup.pcap.is_some(), "wire": args.wire.to_json()})
 }
 
 fn server(args: &Args, capture: &Capture) -> Result<()> {
-    let addresses = wire::resolve(args.bind.as_deref().unwrap_or(wire::DEFAULT_HOST), args.port)?;
+    let addresses =
+        wire::resolve(args.bind.as_deref().unwrap_or(wire::DEFAULT_HOST), args.port, DEFAULT_PORT)?;
+    let port = addresses.first().map_or(0, SocketAddr::port);
     let listener =
-        TcpListener::bind(&addresses[..]).with_context(|| format!("cannot listen on port {}", args.port))?;
+        TcpListener::bind(&addresses[..]).with_context(|| format!("cannot listen on port {port}"))?;
     SockRef::from(&listener).listen(i32::from(u16::MAX))?;
     wire::announce(listener.local_addr()?, args.bind.is_none(), "--bind")?;
     // A probe of the port, which connects and says nothing, is not the client.
@@ -243,6 +285,8 @@ impl LocalServer {
         for (flag, value) in args.wire.settings() {
             command.arg(format!("--{flag}")).args(value);
         }
+        // Ctrl-C is for the client alone, which then ends the run in good order.
+        command.process_group(0);
         // Its failures come back over the control connection.
         let mut server = Self(
             command

@@ -53,7 +53,7 @@ pub(super) async fn run(
     if !client {
         end.lanes[0].qp.closed().await.ok();
     }
-    Ok(Outcome { idle, ..outcome })
+    Ok(Outcome { idle, connection: end.lanes[0].qp.info(), ..outcome })
 }
 
 struct Lane {
@@ -393,7 +393,7 @@ impl End {
 /// Returns the peer's private data.
 async fn connect(qp: &QueuePair, control: &Control, options: &ConnectionOptions) -> Result<Vec<u8>> {
     Ok(match &control.role {
-        Role::Client(server) => qp.connect(server, options).await.context("cannot connect")?.private_data,
+        Role::Client(server, _) => qp.connect(server, options).await.context("cannot connect")?.private_data,
         Role::Server(listener) => loop {
             let stream = listener.accept().context("the client did not connect")?.0;
             match qp.pd().device().respond_on(stream, options).await {

@@ -84,9 +84,15 @@ impl Row {
         )
     }
 
-    pub(super) fn print_json(&self) -> Result<()> {
+    pub(super) fn print_json(&self, settings: Value, interrupted: bool) -> Result<()> {
         let mut object = self.figures(&self.rdma);
         object["test"] = self.spec.test.name().into();
+        object["settings"] = settings;
+        object["interrupted"] = interrupted.into();
+        if let Some(info) = &self.rdma.connection {
+            object["negotiated"] = json!({"mpa_rev": info.revision, "crc": info.crc, "sends_markers": info.sends_markers,
+                "receives_markers": info.receives_markers, "ird": info.ird, "ord": info.ord});
+        }
         if let Some(tcp) = &self.tcp {
             object["tcp"] = self.figures(tcp);
         }

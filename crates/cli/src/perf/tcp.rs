@@ -23,7 +23,7 @@ const REQUEST_LEN: usize = 28;
 pub(super) async fn run(spec: &Spec, control: &mut Control) -> Result<Outcome> {
     let connect = |_| -> Result<TcpStream> {
         let stream = match &control.role {
-            Role::Client(server) => TcpStream::connect(server)?,
+            Role::Client(server, _) => TcpStream::connect(server)?,
             Role::Server(listener) => listener.accept().context("the client did not connect")?.0,
         };
         // An accepted socket inherits the listener's timeout.
@@ -148,7 +148,8 @@ impl Bulk<'_> {
             }
             if !moved && self.spec.wait != Wait::Poll && (open > 0 || !senders.is_empty()) {
                 let outputs = senders.iter().map(|(stream, ..)| PollFd::new(*stream, PollFlags::OUT));
-                poll(&mut outputs.chain([PollFd::new(&inputs, PollFlags::IN)]).collect::<Vec<_>>(), None)?;
+                let mut waits: Vec<_> = outputs.chain([PollFd::new(&inputs, PollFlags::IN)]).collect();
+                rustix::io::retry_on_intr(|| poll(&mut waits, None))?;
             }
         }
         Ok(())

@@ -95,6 +95,40 @@ fn a_failure_is_one_line_with_its_cause_and_a_cure() {
 }
 
 #[test]
+fn addresses_take_a_port_and_a_scope_and_sizes_take_a_unit() {
+    let server = Server::start(&mut command("ping -s -P -a [::1%lo]:0 --fpdu-size 1k"));
+    let out = iwarp(&format!("ping -c -a [::1%lo]:{} -S 4k -C 1", server.address.port())).exits(0).out;
+    assert!(out.starts_with("1 pings of 4096 bytes"), "{out}");
+    assert!(iwarp("ping -c -S 2m").exits(2).error.contains("give from 1 to 1048576 bytes"));
+
+    let server = Server::start(&mut command("perf send-bw --bind 127.0.0.1:0"));
+    let flags = "-n 3 -s 1k -q 2 -e --json --no-crc --fpdu-size 2KiB";
+    let line = &iwarp(&format!("perf send-bw {} {flags}", server.address)).exits(0).json()[0];
+    let settings = &line["settings"];
+    assert!(settings["qp"] == 2 && settings["iters"] == 3 && settings["wait"] == "events", "{line}");
+    assert!(settings["wire"]["fpdu_size"] == 2048 && settings["wire"]["crc"] == false, "{line}");
+    // The server asked for CRCs.
+    assert!(line["negotiated"]["crc"] == true && line["interrupted"] == false, "{line}");
+}
+
+#[test]
+fn ping_names_the_step_at_which_its_server_went_quiet() {
+    for (go_aheads, step) in [(0, "Read the data of ping 0"), (3, "Write back the data of ping 1")] {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let arguments = format!("ping -c -a {} --timeout 2 --rtr none", listener.local_addr().unwrap());
+        let client = std::thread::spawn(move || iwarp(&arguments));
+        let mut peer = Peer::new(listener.accept().unwrap().0).unwrap();
+        peer.respond(&Config::default(), b"").unwrap();
+        for _ in 0..go_aheads {
+            peer.expect_send().unwrap();
+            let _ = peer.send(Frame::send([0; 16]));
+        }
+        let error = client.join().unwrap().exits(1).error;
+        assert!(error.contains(&format!("timed out after 2s waiting for the server to {step}")), "{error}");
+    }
+}
+
+#[test]
 fn perf_runs_every_test_with_checked_data() {
     for (test, key) in
         [("write-bw", "gbit_per_s"), ("read-bw", "messages_per_s"), ("send-bw", "cpu_s_per_gb")]

@@ -4,6 +4,7 @@ mod check;
 mod commands;
 mod flaws;
 mod fuzz;
+mod interrupts;
 mod relay;
 
 use std::process::{Command, Stdio};
