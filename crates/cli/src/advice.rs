@@ -30,7 +30,7 @@ fn cure(error: &Error) -> Option<&'static str> {
         Error::HungUp => {
             "it may not speak MPA, or may need other settings: check the port, --rtr and --mpa-rev"
         }
-        _ => match error.cause()? {
+        _ => match error.cause()?.canonical() {
             Cause::CRC => {
                 "data is being damaged on the way: check the link, and any --fpdu-size above the MSS"
             }

@@ -30,6 +30,8 @@ mod expect;
 mod field;
 mod frame;
 pub mod fuzz;
+#[allow(dead_code)]
+mod lawful;
 mod peer;
 pub mod proxy;
 mod rping;

@@ -43,7 +43,7 @@ macro_rules! causes {
             )*
 
             fn entry(self) -> Option<(&'static str, &'static str)> {
-                match (self.layer, self.error_type, self.code) {
+                match self.canonical().numbers() {
                     $(($layer, $error_type, $code) => Some(($text, concat!("RFC ", $section))),)*
                     // Any code goes with this type (RFC 5040 4.8).
                     (0, 0, _) => Self::LOCAL_CATASTROPHIC.entry(),
@@ -106,6 +106,17 @@ impl Cause {
     /// The layer, error type and error code as numbers.
     pub fn numbers(self) -> (u8, u8, u8) {
         (self.layer, self.error_type, self.code)
+    }
+
+    /// The same error under the numbers of this type's constants: compare this with them.
+    ///
+    /// Chelsio and Intel adapters send MPA's errors as 2/3/code, since RFC 5041 7.2 sets type 3 aside for
+    /// the layer below. RFC 6581 8 later chose 2/0/code. Any other cause is returned as it is.
+    pub fn canonical(self) -> Self {
+        match self.numbers() {
+            (2, 3, code @ 1..=7) => Self::new(2, 0, code),
+            _ => self,
+        }
     }
 
     /// The error in words, if an RFC defines it.
