@@ -9,10 +9,9 @@ pub(crate) fn report(error: &anyhow::Error) {
     let cure = error.chain().find_map(|cause| match cause.downcast_ref::<Error>() {
         Some(error) => cure(error),
         None => match cause.downcast_ref() {
- Some(Untestable::Connect(error)) if error.kind() == ErrorKind::ConnectionRefused => Some("start a server that takes many connections, such as rping -s -P, and check its address and port"),
- Some(Untestable::Connect(error)) => io_cure(error),
- _ => io_cure(cause.downcast_ref()?),
-},
+            Some(Untestable::Connect(error)) => connect_cure(error),
+            _ => io_cure(cause.downcast_ref()?),
+        },
     });
     let _ =
         writeln!(io::stderr(), "iwarp: {error:#}{}", cure.map_or(String::new(), |cure| format!("; {cure}")));
@@ -46,6 +45,12 @@ fn cure(error: &Error) -> Option<&'static str> {
     })
 }
 
+fn connect_cure(error: &io::Error) -> Option<&'static str> {
+    let server =
+        "start a server that takes many connections, such as rping -s -P, and check its address and port";
+    if error.kind() == ErrorKind::ConnectionRefused { Some(server) } else { io_cure(error) }
+}
+
 fn io_cure(error: &io::Error) -> Option<&'static str> {
     Some(match error.kind() {
         ErrorKind::ConnectionRefused => "start the server first, and check its address and port",
@@ -60,4 +65,21 @@ fn io_cure(error: &io::Error) -> Option<&'static str> {
         }
         _ => return None,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use rnic_sim::Terminate;
+
+    use super::*;
+
+    #[test]
+    fn an_adapters_mpa_terminate_gets_the_name_and_the_cure_of_the_rfcs() {
+        for code in 1..=7 {
+            let [rfc, adapter] = [0, 3].map(|error_type| Cause::new(2, error_type, code));
+            let cure = |cause| cure(&Error::Terminated(Terminate::new(cause).into()));
+            assert!(adapter.description().is_some() && adapter.description() == rfc.description());
+            assert_eq!(cure(adapter), cure(rfc));
+        }
+    }
 }

@@ -1,15 +1,20 @@
 //! The far end of `iwarp check` and `iwarp fuzz`.
 
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::io::ErrorKind;
+use std::net::TcpListener;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use iwarp_harness::Target;
+use iwarp_harness::check::Untestable;
 use signal_hook::consts::SIGINT;
 
 use crate::wire::{self, Capture, Startup};
+
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+const REFUSED: ErrorKind = ErrorKind::ConnectionRefused;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -23,7 +28,7 @@ pub(crate) struct Args {
     /// How long to wait for each answer
     #[arg(long, value_name = "SECONDS", default_value = "2", value_parser = wire::seconds)]
     timeout: Duration,
-    /// How long to wait for a client to connect, or for a peer that has died to come back
+    /// How long to wait for a peer that is starting, or that has died and may come back
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = wire::seconds)]
     recovery: Duration,
     #[command(flatten)]
@@ -43,30 +48,62 @@ impl Args {
         self.server.as_ref().or(self.listen.as_ref()).map_or("", String::as_str)
     }
 
-    /// Makes something of the target with `start`, trying each address of a server's name.
+    /// Makes something of the target with `start`, trying each address of a server's name. A server that
+    /// refuses the connection may be starting, and is waited for.
     pub(crate) fn open<T, E>(&self, capture: &Capture, start: impl Fn(Target) -> Result<T, E>) -> Result<T>
     where
         anyhow::Error: From<E>,
     {
-        let addresses: Vec<SocketAddr> =
-            self.name().to_socket_addrs().context("give a host and a port, such as 10.0.0.2:7174")?.collect();
-        let start = |mut target: Target| {
-            let Startup { mpa_rev, no_crc, markers, no_port_mapper, .. } = self.startup;
-            let config = &mut target.config;
-            (config.revision, config.crc, config.markers) = (mpa_rev, !no_crc, markers);
-            config.rtr = self.startup.rtr().into_iter().collect();
-            (target.timeout, target.recovery) = (self.timeout, self.recovery);
-            (target.port_mapper, target.capture) = (!no_port_mapper, capture.writer());
-            Ok(start(target)?)
-        };
+        let addresses = wire::resolve_with_port(self.name())?;
+        let start = |target| Ok(start(self.configure(target, capture))?);
         if self.listen.is_some() {
             let listener = TcpListener::bind(&addresses[..])?;
             // Standard output may be JSON.
             eprintln!("listening on {}", listener.local_addr()?);
             return start(Target::client(listener));
         }
-        let mut attempts = addresses.into_iter().map(|address| start(Target::server(address)));
-        let first = attempts.next().context("the host has no address")?;
-        first.or_else(|error| attempts.find(Result::is_ok).unwrap_or(Err(error)))
+        let (began, mut has_waited) = (Instant::now(), false);
+        loop {
+            let mut errors = Vec::new();
+            for address in &addresses {
+                match start(Target::server(*address)) {
+                    Ok(started) => return Ok(started),
+                    Err(error) => errors.push(error),
+                }
+            }
+            // An address that answered has the most to say, and then one that refused.
+            let error =
+                errors.into_iter().min_by_key(|error| connect_error(error).map(|kind| kind != REFUSED));
+            let error = error.context("the host has no address")?;
+            if connect_error(&error) != Some(REFUSED) || began.elapsed() >= self.recovery {
+                return Err(error);
+            }
+            if !has_waited && began.elapsed() >= Duration::from_secs(1) {
+                has_waited = true;
+                eprintln!("waiting up to {:?} for a server at {}", self.recovery, self.name());
+            }
+            std::thread::sleep(RETRY_AFTER);
+        }
     }
+
+    fn configure(&self, mut target: Target, capture: &Capture) -> Target {
+        // `--speak-first` changes nothing here, as for `ping`: rping's client always speaks first.
+        let Startup {
+            mpa_rev, no_crc, markers, no_port_mapper, rev1_read_rtr, align_fpdus, fpdu_size, ..
+        } = self.startup;
+        let config = &mut target.config;
+        (config.revision, config.crc, config.markers) = (mpa_rev, !no_crc, markers);
+        (config.rtr, config.rev1_read_rtr) = (self.startup.rtr().into_iter().collect(), rev1_read_rtr);
+        (target.timeout, target.recovery) = (self.timeout, self.recovery);
+        (target.align_fpdus, target.fpdu_size) = (align_fpdus, fpdu_size);
+        (target.port_mapper, target.capture) = (!no_port_mapper, capture.writer());
+        target
+    }
+}
+
+fn connect_error(error: &anyhow::Error) -> Option<ErrorKind> {
+    error.chain().find_map(|cause| match cause.downcast_ref() {
+        Some(Untestable::Connect(error)) => Some(error.kind()),
+        _ => None,
+    })
 }

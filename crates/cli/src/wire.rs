@@ -24,7 +24,7 @@ pub(crate) enum RtrFlag {
     None,
 }
 
-/// How MPA starts, and where to record it.
+/// How MPA starts and frames, and where to record it.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Wire")]
 pub(crate) struct Startup {
@@ -46,6 +46,18 @@ pub(crate) struct Startup {
     /// Neither ask nor answer the iWARP port mapper (UDP 3935)
     #[arg(long)]
     pub(crate) no_port_mapper: bool,
+    /// Open with a Read RTR in revision 1 too, as Windows on a Chelsio T4 needs
+    #[arg(long)]
+    pub(crate) rev1_read_rtr: bool,
+    /// Start a TCP segment with each FPDU
+    #[arg(long)]
+    pub(crate) align_fpdus: bool,
+    /// When accepting a peer that offers no RTR, send without waiting for it, as Linux siw does
+    #[arg(long)]
+    pub(crate) speak_first: bool,
+    /// Size FPDUs to this instead of the MSS; Intel and Marvell adapters fail on larger ones
+    #[arg(long, value_name = "BYTES", value_parser = bytes_in(128..=65_536))]
+    pub(crate) fpdu_size: Option<usize>,
 }
 
 impl Startup {
@@ -64,24 +76,12 @@ impl Startup {
     }
 }
 
-/// [`Startup`], and what only a full RNIC has.
+/// [`Startup`], with the timeout of a full RNIC.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Wire")]
 pub(crate) struct Wire {
     #[command(flatten)]
     pub(crate) startup: Startup,
-    /// Open with a Read RTR in revision 1 too, as Windows on a Chelsio T4 needs
-    #[arg(long)]
-    rev1_read_rtr: bool,
-    /// Start a TCP segment with each FPDU
-    #[arg(long)]
-    align_fpdus: bool,
-    /// When accepting a peer that offers no RTR, send without waiting for it, as Linux siw does
-    #[arg(long)]
-    speak_first: bool,
-    /// Size FPDUs to this instead of the MSS; Intel and Marvell adapters fail on larger ones
-    #[arg(long, value_name = "BYTES", value_parser = bytes_in(128..=65_536))]
-    fpdu_size: Option<usize>,
     /// How long each step of connection setup, or of a ping, may take
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
     pub(crate) timeout: Duration,
@@ -96,10 +96,10 @@ impl Wire {
             .rtr(self.startup.rtr())
             .query_port_mapper(!self.startup.no_port_mapper)
             .answer_port_mapper(!self.startup.no_port_mapper)
-            .rev1_read_rtr(self.rev1_read_rtr)
-            .align_fpdus(self.align_fpdus)
-            .speak_first(self.speak_first)
-            .fpdu_size(self.fpdu_size)
+            .rev1_read_rtr(self.startup.rev1_read_rtr)
+            .align_fpdus(self.startup.align_fpdus)
+            .speak_first(self.startup.speak_first)
+            .fpdu_size(self.startup.fpdu_size)
             .timeout(self.timeout)
     }
 
@@ -107,8 +107,8 @@ impl Wire {
     pub(crate) fn to_json(&self) -> Value {
         let Startup { mpa_rev, no_crc, markers, rtr, no_port_mapper, .. } = self.startup;
         json!({"mpa_rev": mpa_rev, "crc": !no_crc, "markers": markers, "rtr": format!("{rtr:?}").to_lowercase(),
-            "port_mapper": !no_port_mapper, "rev1_read_rtr": self.rev1_read_rtr, "align_fpdus": self.align_fpdus,
-            "speak_first": self.speak_first, "fpdu_size": self.fpdu_size, "timeout_s": self.timeout.as_secs_f64()})
+            "port_mapper": !no_port_mapper, "rev1_read_rtr": self.startup.rev1_read_rtr, "align_fpdus": self.startup.align_fpdus,
+            "speak_first": self.startup.speak_first, "fpdu_size": self.startup.fpdu_size, "timeout_s": self.timeout.as_secs_f64()})
     }
 
     /// The flags that are set, but for `--pcap`, to pass to another process. A switch has no value.
@@ -118,14 +118,14 @@ impl Wire {
             ("no-crc", no_crc),
             ("markers", markers),
             ("no-port-mapper", no_port_mapper),
-            ("rev1-read-rtr", self.rev1_read_rtr),
-            ("align-fpdus", self.align_fpdus),
-            ("speak-first", self.speak_first),
+            ("rev1-read-rtr", self.startup.rev1_read_rtr),
+            ("align-fpdus", self.startup.align_fpdus),
+            ("speak-first", self.startup.speak_first),
         ];
         let values = [
             ("mpa-rev", Some(mpa_rev.to_string())),
             ("rtr", rtr.to_possible_value().map(|value| value.get_name().into())),
-            ("fpdu-size", self.fpdu_size.map(|bytes| bytes.to_string())),
+            ("fpdu-size", self.startup.fpdu_size.map(|bytes| bytes.to_string())),
             ("timeout", Some(self.timeout.as_secs_f64().to_string())),
         ];
         let switches = switches.into_iter().filter(|(_, set)| *set).map(|(name, _)| (name, None));
@@ -200,7 +200,6 @@ pub(crate) fn resolve(text: &str, flag: Option<u16>, default_port: u16) -> Resul
 }
 
 /// Looks up `HOST:PORT`, where the port may not be left out.
-#[allow(dead_code)]
 pub(crate) fn resolve_with_port(text: &str) -> Result<Vec<SocketAddr>> {
     let parts = text.rsplit_once(':').filter(|(host, _)| !text.ends_with(']') && !host.is_empty());
     let (host, port) =

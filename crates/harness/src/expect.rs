@@ -11,8 +11,6 @@ use crate::{Event, Frame, Peer};
 
 /// The longest message that is put together.
 const MAX_MESSAGE: usize = 64 << 20;
-/// The payload of the segments that this side sends unasked: within any usual MSS.
-pub(crate) const SEGMENT: usize = 1024;
 /// An address for empty messages, which no peer may check.
 pub(crate) const NOWHERE: RemoteAddress = RemoteAddress::new(Stag(1), 0);
 
@@ -124,9 +122,10 @@ impl Peer {
 
     /// Answers a Read Request with `data`.
     pub fn serve(&mut self, request: &ReadRequest, data: &[u8]) {
-        for (index, part) in data.chunks(SEGMENT).chain(data.is_empty().then_some(data)).enumerate() {
-            let frame = Frame::read_response(request.sink + (index * SEGMENT) as u64, part);
-            let _ = self.send(frame.set(crate::Field::Last, ((index + 1) * SEGMENT >= data.len()).into()));
+        let len = self.segment_len();
+        for (index, part) in data.chunks(len).chain(data.is_empty().then_some(data)).enumerate() {
+            let frame = Frame::read_response(request.sink + (index * len) as u64, part);
+            let _ = self.send(frame.set(crate::Field::Last, ((index + 1) * len >= data.len()).into()));
         }
     }
 
@@ -202,7 +201,8 @@ impl Peer {
         Ok(response.payload)
     }
 
-    /// A Terminate with one of these causes, or with any if none is given, must come next.
+    /// A Terminate with one of these causes, or with any if none is given, must come next. An adapter's
+    /// 2/3/code counts as 2/0/code.
     pub fn expect_terminate(&mut self, causes: &[Cause]) -> Result<Terminate, Mismatch> {
         let named: Vec<_> = causes.iter().map(|cause| format!(" for {cause}")).collect();
         let expected = format!("a Terminate{}", named.join(", or"));
@@ -210,7 +210,8 @@ impl Peer {
             .expect(&[Opcode::Terminate])
             .map_err(|mismatch| Mismatch::new(&expected, mismatch.received))?;
         let terminate = Terminate::from_bytes(&message.payload);
-        let fits = causes.is_empty() || causes.contains(&terminate.cause());
+        let fits = causes.is_empty()
+            || [terminate.cause(), terminate.cause().canonical()].iter().any(|cause| causes.contains(cause));
         Mismatch::unless(fits, expected, format_args!("a Terminate for {terminate}")).map(|()| terminate)
     }
 

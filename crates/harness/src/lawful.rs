@@ -51,7 +51,8 @@ enum Duty {
     Ddp,
     /// DDP has no buffer yet, and may wait for one (RFC 5041 7.1, item 2).
     Wait,
-    /// The message reaches RDMAP, which MUST send a Terminate (RFC 5040 7.1). A general code will do.
+    /// The message reaches RDMAP, which MUST send a Terminate (RFC 5040 7.1). No sentence ties a code
+    /// to the error, so a general code will do, and a misleading one breaks no MUST.
     Rdmap,
     /// The same, but the RFC prescribes the code.
     RdmapCode,
@@ -99,13 +100,13 @@ faults! {
     /// An MSN that is past, or further ahead than any queue is deep.
     Msn: Ddp [MSN_RANGE, NO_BUFFER];
     /// A Send for which a receive may yet be posted.
-    NoBuffer: Wait [NO_BUFFER, MSN_RANGE];
+    NoBuffer: Wait [NO_BUFFER, MSN_RANGE, DDP_CATASTROPHIC];
     /// An untagged segment that starts outside its buffer.
     Offset: Ddp [INVALID_OFFSET, TOO_LONG];
     /// An untagged segment that ends outside its buffer.
     TooLong: Ddp [TOO_LONG, INVALID_OFFSET];
-    /// A Write to an STag that is unknown, revoked or another's.
-    Stag: Ddp [INVALID_STAG, STAG_NOT_ASSOCIATED];
+    /// A Write to an STag that is unknown, revoked or another's. An STag that we made up may be in use.
+    Stag: Ddp [INVALID_STAG, STAG_NOT_ASSOCIATED, BOUNDS];
     Bounds: Ddp [BOUNDS];
     /// A Write whose offset wraps, or that starts before its buffer.
     Wrap: Ddp [OFFSET_WRAP, BOUNDS];
@@ -125,7 +126,7 @@ faults! {
     /// A Read Request or Atomic Request of the wrong length.
     RequestLength: Sender [];
     /// A Read from an STag that is unknown, revoked or another's.
-    SourceStag: Rdmap [SOURCE_INVALID_STAG, SOURCE_NOT_ASSOCIATED, ACCESS_RIGHTS];
+    SourceStag: Rdmap [SOURCE_INVALID_STAG, SOURCE_NOT_ASSOCIATED, ACCESS_RIGHTS, SOURCE_BOUNDS];
     SourceBounds: Rdmap [SOURCE_BOUNDS];
     /// A Read whose offset wraps, or that starts before its buffer.
     SourceWrap: Rdmap [SOURCE_OFFSET_WRAP, SOURCE_BOUNDS];
@@ -138,6 +139,9 @@ faults! {
     /// Read Request's buffer, which DDP finds.
     AtomicStag: Ddp [SOURCE_INVALID_STAG, SOURCE_NOT_ASSOCIATED, UNEXPECTED_OPCODE, TOO_LONG, INVALID_STAG,
                      PROTECTION_UNSPECIFIED, OPERATION_UNSPECIFIED, STREAM_CATASTROPHIC];
+    /// An atomic outside its buffer, at a peer that has atomics. RFC 7306 does not say which layer objects.
+    AtomicBounds: Rdmap [SOURCE_BOUNDS, BOUNDS];
+    AtomicRights: Rdmap [ACCESS_RIGHTS, SOURCE_INVALID_STAG, INVALID_STAG];
     /// A misaligned atomic, at a peer that has atomics (RFC 7306 8.2).
     Misaligned: RdmapCode [STREAM_CATASTROPHIC];
     /// A reserved atomic operation code, at a peer that has atomics.
@@ -152,7 +156,7 @@ impl BadFrame {
         if matches!(self.duty(), Duty::Wait | Duty::Sender) { Should } else { Must }
     }
 
-    /// How firmly they ask for a Terminate with a fitting code.
+    /// How firmly they ask for a Terminate.
     pub(crate) fn terminate(self) -> Level {
         if matches!(self.duty(), Duty::Rdmap | Duty::RdmapCode) { Must } else { Should }
     }
@@ -166,7 +170,30 @@ impl BadFrame {
             // A peer may tear the connection down right behind its Terminate, which is then lost. That it
             // closes gracefully instead is only a SHOULD (RFC 5040 6.2.1).
             Reaction::Reset => Some(Should),
-            Reaction::Terminate(cause) => (!self.fits(cause)).then(|| self.terminate()),
+            Reaction::Terminate(cause) if self.fits(cause) => None,
+            Reaction::Terminate(_) => Some(if self.duty() == Duty::RdmapCode { Must } else { Should }),
+        }
+    }
+
+    /// Whether MPA finds the fault, and so may drop the frame in silence.
+    pub(crate) fn is_mpa(self) -> bool {
+        self.duty() == Duty::Mpa
+    }
+
+    /// The sentences that [`judge`](Self::judge) goes by, for a reader of its verdict.
+    pub(crate) fn grounds(self) -> &'static str {
+        match self.duty() {
+            Duty::Mpa => "MPA MUST NOT deliver the FPDU, but MAY drop it in silence (RFC 5044 8)",
+            Duty::Ddp => {
+                "DDP MUST drop the segment and all later ones (RFC 5041 7.1), and a Terminate SHOULD follow \
+                 (RFC 5040 6.2.1)"
+            }
+            Duty::Wait => "DDP MAY wait for a buffer (RFC 5041 7.1), or else SHOULD send a Terminate",
+            Duty::Rdmap => "RDMAP MUST send a Terminate for a message that DDP has delivered (RFC 5040 7.1)",
+            Duty::RdmapCode => "RDMAP MUST send a Terminate with this code (RFC 5040 5.3, RFC 7306 8.2)",
+            Duty::Sender => {
+                "the rule binds the sender, and a receiver SHOULD send a Terminate (RFC 5040 6.2.1)"
+            }
         }
     }
 
@@ -199,6 +226,7 @@ mod tests {
         ] {
             assert_eq!(reactions.map(|reaction| fault.judge(reaction)), levels, "{fault:?}");
         }
+        assert_eq!(BadFrame::SourceBounds.judge(Reaction::Terminate(Cause::CRC)), should);
         assert!(BadFrame::Crc.fits(Cause::new(2, 3, 2)) && !BadFrame::Crc.fits(Cause::new(2, 3, 3)));
     }
 }

@@ -33,6 +33,7 @@ pub mod fuzz;
 #[allow(dead_code)]
 mod lawful;
 mod peer;
+mod portmap;
 pub mod proxy;
 mod rping;
 mod target;

@@ -2,11 +2,13 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use iwarp_capture::{Conversation, Recording, Side, Violation, Writer};
-use iwarp_ddp::Stag;
+use iwarp_ddp::{Header, Stag};
 use iwarp_mpa::{Decoder, Encoder, Framing, Role, StartupFrame};
 use iwarp_rdmap::{Opcode, RemoteAddress, Segment};
 
@@ -16,6 +18,8 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Between the pieces of a [`Split`], so that the far end reads them one by one.
 const PAUSE: Duration = Duration::from_micros(500);
 const NUDGE_AFTER: Duration = Duration::from_millis(300);
+/// The payload of the segments that this side sends unasked: within any usual MSS.
+const SEGMENT: usize = 1024;
 /// The most lines of transcript, and violations, that are kept.
 const MAX_LOG: usize = 1000;
 
@@ -74,6 +78,28 @@ impl fmt::Display for Event {
     }
 }
 
+/// Says whether the user wants the run to end.
+#[derive(Clone, Default)]
+pub(crate) struct Cancel(Option<Arc<AssertUnwindSafe<Box<Predicate>>>>);
+
+type Predicate = dyn Fn() -> bool + Send + Sync;
+
+impl Cancel {
+    pub(crate) fn when(cancelled: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        Self(Some(Arc::new(AssertUnwindSafe(Box::new(cancelled)))))
+    }
+
+    pub(crate) fn has_come(&self) -> bool {
+        self.0.as_ref().is_some_and(|cancelled| (cancelled.0)())
+    }
+}
+
+impl fmt::Debug for Cancel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Cancel").field(&self.has_come()).finish()
+    }
+}
+
 /// One end of a connection, driven by a script.
 ///
 /// Sending never fails: if the far end has gone, the next receive says so. No call waits longer than the
@@ -91,6 +117,13 @@ pub struct Peer {
     msn: [u32; 4],
     /// Send an empty Write if the first answer is slow in coming.
     pub(crate) nudge: bool,
+    /// Pass over the messages that the far end's upper layer sends of its own accord.
+    pub(crate) ignores_upper_layer: bool,
+    pub(crate) fpdu_size: Option<usize>,
+    pub(crate) align_fpdus: bool,
+    /// With `align_fpdus`, where each FPDU ends that has been encoded since the last write.
+    fpdu_ends: Vec<usize>,
+    pub(crate) cancel: Cancel,
     transcript: Vec<String>,
     conversation: Conversation,
     violations: Vec<Violation>,
@@ -118,6 +151,11 @@ impl Peer {
             input: Vec::new(),
             msn: [1; 4],
             nudge: false,
+            ignores_upper_layer: false,
+            fpdu_size: None,
+            align_fpdus: false,
+            fpdu_ends: Vec::new(),
+            cancel: Cancel::default(),
             transcript: Vec::new(),
             conversation: Conversation::new(),
             violations: Vec::new(),
@@ -179,6 +217,16 @@ impl Peer {
         self.msn[queue as usize]
     }
 
+    /// The payload of each segment of a long message.
+    pub(crate) fn segment_len(&self) -> usize {
+        self.fpdu_size.map_or(SEGMENT, |size| self.encoder.framing().mulpdu(size) - Header::UNTAGGED_LEN)
+    }
+
+    /// Whether bytes have come that no receive has returned yet.
+    pub(crate) fn has_input(&self) -> bool {
+        !self.input.is_empty()
+    }
+
     /// Sends a startup frame.
     pub fn send_startup(&mut self, frame: &StartupFrame) {
         self.log("sent", frame);
@@ -216,6 +264,9 @@ impl Peer {
         }
         self.log("sent", &frame);
         let wire = frame.encode(&mut self.encoder);
+        if self.align_fpdus {
+            self.fpdu_ends.push(self.fpdu_ends.last().unwrap_or(&0) + wire.len());
+        }
         (frame, wire)
     }
 
@@ -272,6 +323,7 @@ impl Peer {
                     drop(self.send(Frame::write(RemoteAddress::new(Stag(1), 0), [])))
                 }
                 event if event.opcode() == Some(Opcode::Write) && event.segment().is_some_and(is_empty) => {}
+                event if self.ignores_upper_layer && event.opcode().is_some_and(is_unprompted) => {}
                 event => return event,
             }
         }
@@ -283,6 +335,9 @@ impl Peer {
             if let Some((len, event)) = parse(self) {
                 self.input.drain(..len);
                 break event;
+            }
+            if self.cancel.has_come() {
+                return Event::Silence;
             }
             // A timeout of zero is refused, and means that time is up.
             let timed =
@@ -307,11 +362,15 @@ impl Peer {
     }
 
     pub(crate) fn write(&mut self, bytes: &[u8]) {
-        let cuts = match &self.split {
+        let mut cuts = match &self.split {
             Split::Whole => Vec::new(),
             Split::Every(len) => (0..bytes.len()).step_by((*len).max(1)).collect(),
             Split::At(cuts) => cuts.clone(),
         };
+        if !self.fpdu_ends.is_empty() {
+            cuts.append(&mut self.fpdu_ends);
+            cuts.sort_unstable();
+        }
         let _ = self.stream.set_write_timeout(Some(self.timeout));
         let mut sent = 0;
         for cut in cuts.into_iter().chain([bytes.len()]) {
@@ -347,4 +406,8 @@ impl Peer {
 
 fn is_empty(segment: Segment<'_>) -> bool {
     segment.payload.is_empty()
+}
+
+fn is_unprompted(opcode: Opcode) -> bool {
+    !matches!(opcode, Opcode::ReadResponse | Opcode::AtomicResponse | Opcode::Terminate)
 }

@@ -1,18 +1,17 @@
 //! The implementation under test, and how to get a fresh connection to it.
 
-use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use iwarp_capture::Writer;
-use iwarp_mpa::portmap::{self, Kind, Message};
 use iwarp_mpa::{Config, Role};
 
-use crate::Peer;
+use crate::peer::Cancel;
+use crate::{Peer, portmap};
 
-const MAPPER_WAIT: Duration = Duration::from_millis(300);
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 
 /// The far end: a server such as `rping -s -P`, or a client such as `rping -c` in a loop.
@@ -22,14 +21,22 @@ pub struct Target {
     route: Route,
     /// A connection was made with no answer from a port mapper, so asking again would only waste time.
     unmapped: AtomicBool,
+    /// Answers the port mapper for a listener, from the first wait for a client on.
+    responder: OnceLock<portmap::Responder>,
+    cancel: Cancel,
     /// How MPA starts, where that is not what is being tested.
     pub config: Config,
     /// How long to wait for each answer. The default is 2 s.
     pub timeout: Duration,
     /// How long to wait for a far end that has gone to come back. The default is 10 s.
     pub recovery: Duration,
-    /// Whether to ask the iWARP port mapper where a server really listens. Never done on loopback.
+    /// Whether to ask the iWARP port mapper where a server really listens, which is never done on
+    /// loopback, and to answer a client's port mapper.
     pub port_mapper: bool,
+    /// The size of the FPDUs that carry long messages. By default each has 1,024 bytes of payload.
+    pub fpdu_size: Option<usize>,
+    /// Whether each FPDU starts a TCP segment, where that is not what is being tested.
+    pub align_fpdus: bool,
     /// Where to record all connections.
     pub capture: Option<Writer>,
 }
@@ -56,10 +63,14 @@ impl Target {
         Self {
             route,
             unmapped: AtomicBool::new(false),
+            responder: OnceLock::new(),
+            cancel: Cancel::default(),
             config: Config::default(),
             timeout,
             recovery,
             port_mapper: true,
+            fpdu_size: None,
+            align_fpdus: false,
             capture: None,
         }
     }
@@ -69,28 +80,61 @@ impl Target {
         if matches!(self.route, Route::Connect(_)) { Role::Responder } else { Role::Initiator }
     }
 
+    /// The server's address, or the one that the client connects to.
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        match &self.route {
+            Route::Connect(address) => Ok(*address),
+            Route::Listen(listener) => listener.local_addr(),
+        }
+    }
+
+    /// Ends every wait for the far end early once `cancelled` gives true, as after Ctrl-C. A wait that is
+    /// ended so looks like silence, and says nothing about the far end.
+    pub fn cancel_when(&mut self, cancelled: impl Fn() -> bool + Send + Sync + 'static) {
+        self.cancel = Cancel::when(cancelled);
+    }
+
+    pub(crate) fn is_cancelled(&self) -> bool {
+        self.cancel.has_come()
+    }
+
     /// A fresh TCP connection, on which nothing has been said.
     pub fn open(&self) -> io::Result<Peer> {
         let stream = match &self.route {
-            Route::Connect(address) => {
-                let mapped = if self.unmapped.load(Relaxed) { None } else { self.map(*address) };
-                let stream = TcpStream::connect_timeout(&mapped.unwrap_or(*address), self.timeout);
-                self.unmapped.store(mapped.is_none() && stream.is_ok(), Relaxed);
-                stream?
-            }
-            Route::Listen(listener) => {
-                socket2::SockRef::from(listener).set_read_timeout(Some(self.recovery.max(self.timeout)))?;
-                let nobody = |error: io::Error| match error.kind() {
-                    io::ErrorKind::WouldBlock => io::Error::other("no client connected"),
-                    _ => error,
-                };
-                listener.accept().map_err(nobody)?.0
-            }
+            Route::Connect(address) => self.connect(*address)?,
+            Route::Listen(listener) => self.accept(listener)?,
         };
         let mut peer = Peer::new(stream)?.with_role(self.role().peer());
         peer.set_timeout(self.timeout);
+        (peer.fpdu_size, peer.align_fpdus) = (self.fpdu_size, self.align_fpdus);
+        peer.cancel = self.cancel.clone();
         self.capture.iter().try_for_each(|writer| peer.record(writer))?;
         Ok(peer)
+    }
+
+    fn connect(&self, address: SocketAddr) -> io::Result<TcpStream> {
+        let connected = match self.port_mapper && !self.unmapped.load(Relaxed) {
+            true => portmap::connect(address, self.timeout),
+            false => TcpStream::connect_timeout(&address, self.timeout).map(|stream| (stream, false)),
+        };
+        self.unmapped.store(matches!(connected, Ok((_, false))), Relaxed);
+        Ok(connected?.0)
+    }
+
+    fn accept(&self, listener: &TcpListener) -> io::Result<TcpStream> {
+        if self.port_mapper {
+            let address = listener.local_addr()?;
+            self.responder.get_or_init(|| portmap::Responder::start(address));
+        }
+        socket2::SockRef::from(listener).set_read_timeout(Some(RETRY_AFTER))?;
+        let start = Instant::now();
+        while start.elapsed() < self.recovery.max(self.timeout) && !self.is_cancelled() {
+            match listener.accept() {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                accepted => return Ok(accepted?.0),
+            }
+        }
+        Err(io::Error::other("no client connected"))
     }
 
     /// Tries `attempt` until it succeeds or the time for recovery is up.
@@ -98,31 +142,11 @@ impl Target {
         let start = Instant::now();
         loop {
             match attempt() {
-                Err(_) if start.elapsed() < self.recovery => thread::sleep(RETRY_AFTER),
+                Err(_) if start.elapsed() < self.recovery && !self.is_cancelled() => {
+                    thread::sleep(RETRY_AFTER)
+                }
                 result => return result,
             }
         }
-    }
-
-    /// A hardware listener's real address, which changes whenever its program restarts.
-    fn map(&self, mut address: SocketAddr) -> Option<SocketAddr> {
-        if !self.port_mapper || address.ip().to_canonical().is_loopback() || address.ip().is_unspecified() {
-            return None;
-        }
-        let socket = UdpSocket::bind(if address.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
-        let mut mapper = address;
-        mapper.set_port(portmap::PORT);
-        socket.connect(mapper).and(socket.set_read_timeout(Some(MAPPER_WAIT))).ok()?;
-        let (handle, connecting) = (fastrand::u64(1..), socket.local_addr().ok()?);
-        socket
-            .send(&Message { kind: Kind::Request, time: 0, handle, connecting, accepting: address }.encode())
-            .ok()?;
-        let mut datagram = [0; portmap::MAX_LEN];
-        let len = socket.recv(&mut datagram).ok()?;
-        let accept = Message::parse(&datagram[..len])
-            .filter(|answer| (answer.kind, answer.handle) == (Kind::Accept, handle))?;
-        let _ = socket.send(&Message { kind: Kind::Ack, ..accept }.encode());
-        address.set_port(accept.accepting.port());
-        Some(address)
     }
 }

@@ -10,6 +10,8 @@ use std::{fmt, io};
 
 pub use iwarp_capture::Level;
 
+pub use crate::rping::Session;
+
 use self::trial::{Stop, Trial};
 use crate::{Mismatch, Role, Target};
 

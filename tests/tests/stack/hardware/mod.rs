@@ -138,9 +138,9 @@ fn the_models_reset_on_the_requests_that_the_adapters_do() {
 #[test]
 fn the_models_refuse_the_replies_that_the_adapters_do() {
     for (model, word, expected) in [
-        (Cxgb4, 0x0001_0020, (RtrType, Some(Cause::NO_MATCHING_RTR))),
-        (Cxgb4, 0x8001_c020, (RtrType, Some(Cause::NO_MATCHING_RTR))),
-        (Cxgb4, 0x8001_4021, (Depths, Some(Cause::INSUFFICIENT_IRD))),
+        (Cxgb4, 0x0001_0020, (RtrType, Some(Cause::new(2, 3, 7)))),
+        (Cxgb4, 0x8001_c020, (RtrType, Some(Cause::new(2, 3, 7)))),
+        (Cxgb4, 0x8001_4021, (Depths, Some(Cause::new(2, 3, 6)))),
         (Irdma, 0x0001_0001, (NoPeerToPeer, None)),
         (Irdma, 0x8001_4011, (Depths, None)),
         (Irdma, 0x8000_4001, (Depths, None)),

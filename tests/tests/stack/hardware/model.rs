@@ -63,6 +63,11 @@ impl StandIn {
     }
 
     fn terminate<T>(&mut self, cause: Cause, why: Refusal) -> Result<T, Refusal> {
+        // Chelsio and Intel give MPA's errors type 3, which RFC 5041 7.2 sets aside for the layer below.
+        let cause = match cause.numbers() {
+            (2, 0, code) if self.model != Qedr => Cause::new(2, 3, code),
+            _ => cause,
+        };
         let _ = self.peer.send(Frame::terminate(cause));
         Err(why)
     }
