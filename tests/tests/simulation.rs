@@ -81,11 +81,9 @@ fn a_message_with_one_odd_segment_ends_the_same_whole_or_an_fpdu_at_a_time() {
     }
 }
 
-/// Messages of one segment take a shortcut unless they are traced, which must not show.
+/// Messages of one segment take a shortcut, which must not show. A reserved bit of RDMAP's turns it off.
 #[test]
-fn short_messages_with_an_odd_one_end_the_same_when_traced() {
-    // With one subscriber alone, tracing lets whichever thread comes first decide for all.
-    let [traced, _second] = [(); 2].map(|()| tracing::Dispatch::new(tracing_subscriber::registry()));
+fn short_messages_with_an_odd_one_end_the_same_without_the_shortcut() {
     let mut settled = initiator();
     for seed in 0..scaled(5000, 500_000) as u64 {
         let dice = &mut Dice::seeded(seed);
@@ -108,9 +106,15 @@ fn short_messages_with_an_odd_one_end_the_same_when_traced() {
             ulpdu[byte] ^= 1 << dice.range(0..=7);
             frames[at] = Frame::raw(ulpdu);
         }
-        let (fpdus, piece) = (encode(settled, &frames), dice.pick(&[5, 512, 512]));
-        let outcome = || outcome(settled, 40, piece, &fpdus);
-        assert!(outcome() == tracing::dispatcher::with_default(&traced, outcome), "failed on {seed}");
+        let with_reserved_bit = Vec::from_iter(frames.iter().map(|frame| {
+            let mut ulpdu = frame.ulpdu().to_vec();
+            ulpdu[1] |= 0x10;
+            Frame::raw(ulpdu)
+        }));
+        let piece = dice.pick(&[5, 512, 512]);
+        // A Terminate repeats the reserved bit, so the output is left out.
+        let outcome = |frames| outcome(settled, 40, piece, &encode(settled, frames)).0;
+        assert!(outcome(&frames) == outcome(&with_reserved_bit), "failed on {seed}");
     }
 }
 
@@ -121,8 +125,13 @@ fn encode(settled: Negotiated, frames: &[Frame]) -> Vec<Vec<u8>> {
     frames.iter().map(|frame| frame.encode(&mut encoder)).collect()
 }
 
-/// All that can be seen of a stream after `reads`. Its region, its Read and its receives have `room` bytes each.
-fn outcome(settled: Negotiated, room: usize, piece: usize, reads: &[Vec<u8>]) -> impl PartialEq + use<> {
+/// What a stream's host and its peer see after `reads`. The region, the Read and the receives have `room` bytes.
+fn outcome(
+    settled: Negotiated,
+    room: usize,
+    piece: usize,
+    reads: &[Vec<u8>],
+) -> (impl PartialEq + use<>, Vec<u8>) {
     let mut end = End::new(settled, Default::default(), vec![0; room]);
     end.post(Operation::Read(OPEN), false, vec![0; room], piece);
     (0..RECEIVES).for_each(|_| end.post_receive(room, piece));
@@ -134,7 +143,8 @@ fn outcome(settled: Negotiated, room: usize, piece: usize, reads: &[Vec<u8>]) ->
     end.stream.abort(&mut end.host, None);
     let sent: Vec<_> = end.host.sent.into_iter().map(|(work, how)| (work.bytes, how)).collect();
     let received: Vec<_> = end.host.received.into_iter().map(|(work, how)| (work.bytes, how)).collect();
-    (end.host.memory, sent, received, output.bytes, end.stream.counters())
+    let ending = format!("{:?}", end.host.ending);
+    ((end.host.memory, sent, received, ending, end.stream.counters()), output.bytes.into())
 }
 
 #[test]

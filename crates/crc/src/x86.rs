@@ -3,11 +3,15 @@
 //!
 //! A CRC is linear, so a 64-byte line may be replaced by zeros once a multiplication has moved it onto a
 //! later line. What is left in the end goes through the `crc32` instruction.
+//!
+//! The input is a [`Span`], so no reference to it is made. A "line" is a span of exactly 64 bytes.
 #![allow(unsafe_code)]
 
 use std::arch::asm;
 use std::arch::x86_64::*;
 use std::sync::OnceLock;
+
+use iwarp_span::Span;
 
 /// The polynomial, lowest power in the highest bit.
 const POLYNOMIAL: u32 = 0x82f6_3b78;
@@ -53,7 +57,7 @@ impl Kernel {
     }
 
     #[inline]
-    pub(crate) fn append(self, crc: u32, bytes: &[u8]) -> u32 {
+    pub(crate) fn append(self, crc: u32, bytes: Span<'_>) -> u32 {
         if bytes.len() >= LANES * LINE {
             return self.append_lines(crc, bytes);
         }
@@ -62,14 +66,17 @@ impl Kernel {
     }
 
     #[inline(never)]
-    fn append_lines(self, crc: u32, bytes: &[u8]) -> u32 {
+    fn append_lines(self, crc: u32, bytes: Span<'_>) -> u32 {
         let long = bytes.len() >= LONG;
-        if long && self.0 == Multiplier::Sse {
+        if long
+            && self.0 == Multiplier::Sse
+            && let Some(bytes) = bytes.as_slice()
+        {
             // `crc-fast` has the same instructions, and here its slow finish no longer counts.
             return crate::portable(crc, bytes);
         }
-        let (head, mut bytes) =
-            bytes.split_at(if long { bytes.as_ptr().addr().wrapping_neg() % LINE } else { 0 });
+        let unaligned = if long { bytes.as_ptr().addr().wrapping_neg() % LINE } else { 0 };
+        let (head, mut bytes) = (bytes.slice(..unaligned), bytes.slice(unaligned..));
         // SAFETY: `self` exists, so `all` found the features of the functions that it chooses.
         !unsafe {
             let mut state = if head.is_empty() { !crc } else { by_bytes(!crc, head) };
@@ -87,11 +94,11 @@ impl Kernel {
 
     /// Adds to `out` and to `crc` as much of `bytes` as it can in one pass. Returns the CRC, and the rest.
     #[inline]
-    pub(crate) fn start_copy<'a>(self, crc: u32, bytes: &'a [u8], out: &mut Vec<u8>) -> (u32, &'a [u8]) {
+    pub(crate) fn start_copy<'a>(self, crc: u32, bytes: Span<'a>, out: &mut Vec<u8>) -> (u32, Span<'a>) {
         out.reserve(bytes.len());
         let mut end = out.spare_capacity_mut().as_mut_ptr().cast::<Line>();
         let mut room = move || {
-            prefetch(end, PREFETCH_AHEAD);
+            prefetch(end.cast(), PREFETCH_AHEAD);
             let next = end.wrapping_add(1);
             std::mem::replace(&mut end, next)
         };
@@ -101,8 +108,8 @@ impl Kernel {
             let (state, rest) = match self.0 {
                 Multiplier::Sse => sse(!crc, bytes, move |line| {
                     let copy = room();
-                    copy.write(*line);
-                    &*opaque(copy)
+                    copy.write(line.array(0));
+                    (&*opaque(copy)).as_slice().into()
                 }),
                 Multiplier::Avx2 => return (crc, bytes),
                 Multiplier::Avx512 => {
@@ -117,9 +124,9 @@ impl Kernel {
 
 /// Hands each line that it takes to `store`.
 #[target_feature(enable = "avx512f,vpclmulqdq")]
-fn avx512(state: u32, bytes: &[u8], mut store: impl FnMut(__m512i)) -> (u32, &[u8]) {
-    let lift = |state: u32, line: &Line| {
-        prefetch(line, PREFETCH_AHEAD);
+fn avx512<'a>(state: u32, bytes: Span<'a>, mut store: impl FnMut(__m512i)) -> (u32, Span<'a>) {
+    let lift = |state: u32, line: Span<'a>| {
+        prefetch(line.as_ptr(), PREFETCH_AHEAD);
         let vector = settled(load(line));
         store(vector);
         carry(state, vector)
@@ -130,46 +137,46 @@ fn avx512(state: u32, bytes: &[u8], mut store: impl FnMut(__m512i)) -> (u32, &[u
 /// Gives `crc32` a third of the lines, a stripe to each lane. AMD's multiplier holds up the decoder, so
 /// this pays only if the two kinds of instruction take turns closely.
 #[target_feature(enable = "avx512f,vpclmulqdq")]
-fn by_stripes(state: u32, bytes: &[u8]) -> (u32, &[u8]) {
-    let Some((first, lines)) = bytes.as_chunks::<LINE>().0.split_first() else { return (state, bytes) };
-    let blocks = lines.as_chunks::<STRIPE>().0.as_chunks::<LANES>().0;
+fn by_stripes(state: u32, mut bytes: Span<'_>) -> (u32, Span<'_>) {
+    let Some(first) = bytes.split_off(LINE) else { return (state, bytes) };
     // Each lane's sum stands for the last line of its stripe in the block before.
     let mut sums = [_mm512_setzero_si512(); LANES];
     sums[LANES - 1] = carry(state, load(first));
-    for block in blocks {
+    while let Some(block) = bytes.split_off(LANES * STRIPE * LINE) {
         let (mut states, mut by) = ([0; LANES], const { factors((LANES - 1) * STRIPE + 1) });
         // The next block is fetched from start to end, at the pace of this one.
-        let mut ahead = size_of_val(block);
+        let mut ahead = block.len();
         let mut fetch = |lines: usize| {
-            (0..lines).for_each(|line| prefetch(block, ahead + line * LINE));
+            (0..lines).for_each(|line| prefetch(block.as_ptr(), ahead + line * LINE));
             ahead += lines * LINE;
         };
         for step in 0..STEPS {
-            for lane in 0..LANES {
-                for (state, stripe) in states.iter_mut().zip(block) {
-                    let word = stripe[STEPS..].as_flattened().as_chunks().0[step * LANES + lane];
+            for (lane, sum) in sums.iter_mut().enumerate() {
+                for (stripe, state) in states.iter_mut().enumerate() {
+                    let word = block.array((stripe * STRIPE + STEPS) * LINE + (step * LANES + lane) * 8);
                     *state = _mm_crc32_u64(*state, u64::from_le_bytes(word));
                 }
-                sums[lane] = settled(fold(sums[lane], by, load(&block[lane][step])));
+                *sum = settled(fold(*sum, by, load(line(block, lane * STRIPE + step))));
             }
             fetch(LANES + LANES / 2);
             by = const { factors(1) };
         }
-        for ((sum, state), [.., last]) in sums.iter_mut().zip(states).zip(block) {
+        for (lane, (sum, state)) in sums.iter_mut().zip(states).enumerate() {
+            let last = line(block, (lane + 1) * STRIPE - 1);
             *sum = fold(*sum, const { factors(STRIPE - STEPS) }, carry(state as u32, load(last)));
             fetch(1);
         }
     }
     let ([a, b, c, d], next) = (sums, const { factors(STRIPE) });
     let sum = fold(fold(a, next, b), const { factors(2 * STRIPE) }, fold(c, next, d));
-    (finish(sum), &bytes[LINE + size_of_val(blocks)..])
+    (finish(sum), bytes)
 }
 
 #[inline]
 #[target_feature(enable = "avx512f")]
-fn load(line: &Line) -> __m512i {
-    // SAFETY: a line is as long as the vector, and this load needs no alignment.
-    unsafe { _mm512_loadu_si512(line.as_ptr().cast()) }
+fn load(line: Span<'_>) -> __m512i {
+    // SAFETY: `slice` has checked that the line is as long as the vector, and this load needs no alignment.
+    unsafe { _mm512_loadu_si512(line.slice(..LINE).as_ptr().cast()) }
 }
 
 /// Keeps the compiler from computing `vector` later, or from loading it again once its memory has changed.
@@ -212,10 +219,10 @@ fn finish(sum: __m512i) -> u32 {
 /// Here the `crc32` instruction keeps up with the multiplier, so they work side by side. The first half of
 /// each line is replaced by zeros, and its CRC added to the second half.
 #[target_feature(enable = "avx2,vpclmulqdq")]
-fn avx2(state: u32, bytes: &[u8]) -> (u32, &[u8]) {
-    let lift = |state: u32, line: &Line| {
-        prefetch(line, PREFETCH_AHEAD);
-        let word = |index: usize| i64::from_le_bytes(line.as_chunks().0[index]);
+fn avx2<'a>(state: u32, bytes: Span<'a>) -> (u32, Span<'a>) {
+    let lift = |state: u32, line: Span<'a>| {
+        prefetch(line.as_ptr(), PREFETCH_AHEAD);
+        let word = |index: usize| i64::from_le_bytes(line.array(8 * index));
         let first = by_words(state, [word(0), word(1), word(2), word(3)]);
         let carry = _mm256_zextsi128_si256(_mm_cvtsi32_si128(first as i32));
         _mm256_xor_si256(_mm256_setr_epi64x(word(4), word(5), word(6), word(7)), carry)
@@ -230,11 +237,11 @@ fn avx2(state: u32, bytes: &[u8]) -> (u32, &[u8]) {
 
 /// Like [`avx2`], with each vector in two halves. It sums what `copy` gives for each line that it takes.
 #[target_feature(enable = "avx2,pclmulqdq")]
-fn sse(state: u32, bytes: &[u8], mut copy: impl FnMut(&Line) -> &Line) -> (u32, &[u8]) {
-    let lift = |state: u32, line: &Line| {
-        prefetch(line, PREFETCH_AHEAD);
+fn sse<'a>(state: u32, bytes: Span<'a>, mut copy: impl FnMut(Span<'a>) -> Span<'a>) -> (u32, Span<'a>) {
+    let lift = |state: u32, line: Span<'a>| {
+        prefetch(line.as_ptr(), PREFETCH_AHEAD);
         let line = copy(line);
-        let word = |index: usize| i64::from_le_bytes(line.as_chunks().0[index]);
+        let word = |index: usize| i64::from_le_bytes(line.array(8 * index));
         let carry = _mm_cvtsi32_si128(by_words(state, [word(0), word(1), word(2), word(3)]) as i32);
         [_mm_xor_si128(_mm_set_epi64x(word(5), word(4)), carry), _mm_set_epi64x(word(7), word(6))]
     };
@@ -252,40 +259,48 @@ fn sse(state: u32, bytes: &[u8], mut copy: impl FnMut(&Line) -> &Line) -> (u32, 
 /// `lift` makes a vector that stands for a line and the state before it, `fold` moves one vector onto a
 /// later one, and `finish` turns the last into a state. Returns that, and the bytes that are left over.
 #[inline(always)]
-fn by_lines<V: Copy>(
+fn by_lines<'a, V: Copy>(
     mut state: u32,
-    mut bytes: &[u8],
-    mut lift: impl FnMut(u32, &Line) -> V,
+    mut bytes: Span<'a>,
+    mut lift: impl FnMut(u32, Span<'a>) -> V,
     fold: impl Fn(V, Factors, V) -> V,
     finish: impl Fn(V) -> u32,
-) -> (u32, &[u8]) {
-    let (lines, rest) = bytes.as_chunks::<LINE>();
-    if let ([[a, b, c, d], groups @ ..], odd) = lines.as_chunks::<LANES>() {
+) -> (u32, Span<'a>) {
+    if let Some(first) = bytes.split_off(LANES * LINE) {
+        let (a, b, c, d) = (line(first, 0), line(first, 1), line(first, 2), line(first, 3));
         let mut sums = [lift(state, a), lift(0, b), lift(0, c), lift(0, d)];
-        for group in groups {
-            for (sum, line) in sums.iter_mut().zip(group) {
-                *sum = fold(*sum, const { factors(LANES) }, lift(0, line));
+        while let Some(group) = bytes.split_off(LANES * LINE) {
+            for (lane, sum) in sums.iter_mut().enumerate() {
+                *sum = fold(*sum, const { factors(LANES) }, lift(0, line(group, lane)));
             }
         }
         let ([a, b, c, d], next) = (sums, const { factors(1) });
         let mut sum = fold(fold(a, next, b), const { factors(2) }, fold(c, next, d));
-        for line in odd {
+        while let Some(line) = bytes.split_off(LINE) {
             sum = fold(sum, next, lift(0, line));
         }
-        (state, bytes) = (finish(sum), rest);
+        state = finish(sum);
     }
     (state, bytes)
 }
 
+/// Line number `index` of `lines`.
+#[inline(always)]
+fn line(lines: Span<'_>, index: usize) -> Span<'_> {
+    lines.slice(index * LINE..(index + 1) * LINE)
+}
+
 #[inline]
 #[target_feature(enable = "avx2")]
-fn by_bytes(mut state: u32, bytes: &[u8]) -> u32 {
-    let (words, mut rest) = bytes.as_chunks();
-    state = by_words(state, words.iter().map(|word| i64::from_le_bytes(*word)));
-    if let Some((half, odd)) = rest.split_first_chunk() {
-        (state, rest) = (_mm_crc32_u32(state, u32::from_le_bytes(*half)), odd);
+fn by_bytes(mut state: u32, mut bytes: Span<'_>) -> u32 {
+    state = by_words(state, std::iter::from_fn(|| Some(i64::from_le_bytes(bytes.split_off(8)?.array(0)))));
+    if let Some(half) = bytes.split_off(4) {
+        state = _mm_crc32_u32(state, u32::from_le_bytes(half.array(0)));
     }
-    rest.iter().fold(state, |state, byte| _mm_crc32_u8(state, *byte))
+    while let Some(byte) = bytes.split_off(1) {
+        state = _mm_crc32_u8(state, u8::from_le_bytes(byte.array(0)));
+    }
+    state
 }
 
 #[inline]
@@ -307,7 +322,7 @@ fn by_words(state: u32, words: impl IntoIterator<Item = i64>) -> u32 {
 
 #[inline]
 #[allow(unused_unsafe, reason = "the hint is safe only in later versions of Rust")]
-fn prefetch<T>(address: *const T, ahead: usize) {
+fn prefetch(address: *const u8, ahead: usize) {
     // SAFETY: every x86-64 has this hint, which accesses no memory and so takes any address.
     unsafe { _mm_prefetch::<_MM_HINT_T0>(address.wrapping_byte_add(ahead).cast()) };
 }

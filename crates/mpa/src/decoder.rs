@@ -1,5 +1,9 @@
 //! Finds and verifies FPDUs in a byte stream.
 
+use std::ops::Range;
+
+use iwarp_span::SpanMut;
+
 use crate::crc32c;
 use crate::framing::{CRC_LEN, Framing, LENGTH_LEN, Layout, MARKER_LEN, pad_len};
 
@@ -154,6 +158,38 @@ impl<'a> Fpdu<'a> {
             index += now.len();
             out = later;
         }
+    }
+
+    /// Like [`copy_to`](Self::copy_to), for memory that may be raw.
+    ///
+    /// # Panics
+    /// If that reaches past the end of the ULPDU.
+    #[inline]
+    pub fn copy_to_span(&self, from: usize, mut out: SpanMut<'_>) {
+        let mut filled = 0;
+        for piece in self.pieces(from..from + out.len()) {
+            out.slice(filled..filled + piece.len()).copy_from(piece);
+            filled += piece.len();
+        }
+    }
+
+    /// Part of the ULPDU, as the pieces that lie between its markers.
+    ///
+    /// # Panics
+    /// If `range` reaches past the end of the ULPDU.
+    #[inline]
+    pub fn pieces(&self, mut range: Range<usize>) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        assert!(range.end <= self.ulpdu_len);
+        let Self { wire, layout, .. } = *self;
+        std::iter::from_fn(move || {
+            if range.is_empty() {
+                return None;
+            }
+            let (position, run) = layout.locate(LENGTH_LEN + range.start);
+            let piece = &wire[position..][..run.min(range.len())];
+            range.start += piece.len();
+            Some(piece)
+        })
     }
 
     /// The ULPDU, unless a marker splits it.

@@ -1,6 +1,7 @@
 //! Turns ULPDUs into FPDUs.
 
-use iwarp_crc::{append, append_and_copy, crc32c};
+use iwarp_crc::{append, append_and_copy_span, append_span, crc32c};
+use iwarp_span::{MAX_WORD_LEN, Span};
 
 use crate::framing::{CRC_LEN, Framing, LENGTH_LEN, Layout, pad_len};
 
@@ -49,23 +50,33 @@ impl Encoder {
     /// If the ULPDU is longer than the length field can say.
     #[inline]
     pub fn encode_parts(&mut self, header: &[u8], payload: &[u8], out: &mut Vec<u8>) {
+        self.encode_span(header, payload.into(), out);
+    }
+
+    /// Like [`encode_parts`](Self::encode_parts), for a payload that may change meanwhile. The CRC covers the
+    /// bytes that were copied, and a payload of one aligned word is read in one access.
+    ///
+    /// # Panics
+    /// If the ULPDU is longer than the length field can say.
+    #[inline]
+    pub fn encode_span(&mut self, header: &[u8], payload: Span<'_>, out: &mut Vec<u8>) {
         if self.framing.markers {
             self.encode_marked(header, payload, out);
         } else if self.framing.crc && payload.len() >= ONE_PASS_FROM {
-            self.enclose(header, payload.len(), out, |crc, out| append_and_copy(crc, payload, out));
+            self.enclose(header, payload.len(), out, |crc, out| append_and_copy_span(crc, payload, out));
         } else {
             let start = open(header, payload.len(), out);
-            out.extend_from_slice(payload);
+            payload.append_to(out);
             pad(header.len() + payload.len(), out);
             self.seal(start, out);
         }
     }
 
     #[inline(never)]
-    fn encode_marked(&mut self, header: &[u8], payload: &[u8], out: &mut Vec<u8>) {
+    fn encode_marked(&mut self, header: &[u8], payload: Span<'_>, out: &mut Vec<u8>) {
         let mut fpdu = self.begin(header.len() + payload.len(), out);
         fpdu.put(header);
-        fpdu.put(payload);
+        fpdu.put_span(payload);
         fpdu.finish();
     }
 
@@ -88,9 +99,18 @@ impl Encoder {
     /// # Panics
     /// If the stream has markers, or the ULPDU is longer than the length field can say.
     pub fn encode_around(&mut self, header: &[u8], payload: &[u8], out: &mut Vec<u8>) -> usize {
+        self.encode_around_span(header, payload.into(), out)
+    }
+
+    /// Like [`encode_around`](Self::encode_around), for memory that may be raw. If the payload changes before it
+    /// is sent, the CRC will be wrong.
+    ///
+    /// # Panics
+    /// If the stream has markers, or the ULPDU is longer than the length field can say.
+    pub fn encode_around_span(&mut self, header: &[u8], payload: Span<'_>, out: &mut Vec<u8>) -> usize {
         assert!(!self.framing.markers, "markers would split the payload");
         let (gap, summed) = (out.len() + LENGTH_LEN + header.len(), self.framing.crc);
-        self.enclose(header, payload.len(), out, |crc, _| if summed { append(crc, payload) } else { 0 });
+        self.enclose(header, payload.len(), out, |crc, _| if summed { append_span(crc, payload) } else { 0 });
         gap
     }
 
@@ -159,15 +179,32 @@ pub struct FpduWriter<'a> {
 impl FpduWriter<'_> {
     /// Appends the next piece of the ULPDU.
     #[inline]
-    pub fn put(&mut self, mut bytes: &[u8]) {
-        while let Some((run, rest)) = bytes.split_at_checked(self.room())
-            && !rest.is_empty()
-        {
-            self.out.extend_from_slice(run);
-            self.put_marker();
-            bytes = rest;
+    pub fn put(&mut self, bytes: &[u8]) {
+        self.put_between_markers(bytes.into());
+    }
+
+    /// Like [`put`](Self::put), for memory that may be raw. One aligned word is read in one access, even if a
+    /// marker splits it on the wire.
+    #[inline]
+    pub fn put_span(&mut self, bytes: Span<'_>) {
+        match [0; MAX_WORD_LEN].get_mut(..bytes.len()) {
+            Some(word) => {
+                bytes.copy_to(word);
+                self.put(word);
+            }
+            None => self.put_between_markers(bytes),
         }
-        self.out.extend_from_slice(bytes);
+    }
+
+    #[inline]
+    fn put_between_markers(&mut self, mut bytes: Span<'_>) {
+        while bytes.len() > self.room()
+            && let Some(run) = bytes.split_off(self.room())
+        {
+            run.append_to(self.out);
+            self.put_marker();
+        }
+        bytes.append_to(self.out);
     }
 
     /// Appends the pad and the CRC, once the whole ULPDU has been put.

@@ -33,6 +33,6 @@ pub use iwarp_span::{Span, SpanMut};
 pub use message::{IMMEDIATE_LEN, ReadRequest, RemoteAddress};
 pub use opcode::{Opcode, Queue, VERSION};
 pub use segment::Segment;
-pub use stream::{Config, Counters, Scratch, Stream};
-pub use terminate::{Cause, Layer, Terminate};
+pub use stream::{Config, Counters, MAX_READ_AHEAD, Scratch, Stream};
+pub use terminate::{Cause, Layer, Misfit, Terminate};
 pub use transport::Transport;

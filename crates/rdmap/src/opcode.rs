@@ -112,6 +112,12 @@ impl Opcode {
         matches!(self, Self::Send | Self::SendSolicited) || self.invalidates()
     }
 
+    /// Whether the message answers a request of its receiver.
+    #[inline]
+    pub(crate) fn is_response(self) -> bool {
+        matches!(self, Self::ReadResponse | Self::AtomicResponse)
+    }
+
     /// Whether the message names an STag to invalidate.
     #[inline]
     pub fn invalidates(self) -> bool {

@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use iwarp_ddp::{EncodedHeader, Header};
+use iwarp_ddp::{EncodedHeader, Header, Target};
 use iwarp_mpa::FpduError;
 
-use crate::ReadRequest;
+use crate::{Opcode, Queue, ReadRequest};
 
 const HAS_LENGTH: u8 = 0x80;
 const HAS_HEADER: u8 = 0x40;
@@ -157,15 +157,31 @@ impl From<FpduError> for Cause {
     }
 }
 
+/// The sizes of a Send that found no receive, or one that was too short. See [`Terminate::misfit`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Misfit {
+    /// The bytes of the Send, up to the end of the segment that was refused.
+    pub message_len: u64,
+    /// That segment was the last. If not, the Send is longer still: DDP does not say by how much.
+    pub whole: bool,
+    /// The bytes that the receive holds. It is `None` if there was no receive, or if the peer made the Terminate.
+    pub receive_len: Option<usize>,
+}
+
 /// The body of a Terminate. It keeps the bytes as they came, and any bytes will do: a peer's last
 /// words are never an error of their own.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Terminate(Vec<u8>);
+#[derive(Clone)]
+pub struct Terminate {
+    body: Box<[u8]>,
+    /// The length of the receive that was too short. Only the side that made the Terminate knows it.
+    receive_len: Option<u32>,
+}
 
 impl Terminate {
     /// A Terminate with nothing attached.
     pub fn new(cause: Cause) -> Self {
-        Self(vec![cause.layer << 4 | cause.error_type, cause.code, 0, 0])
+        Self::from_bytes(&[cause.layer << 4 | cause.error_type, cause.code, 0, 0])
     }
 
     /// A Terminate that carries the offending segment's length and header, and perhaps its Read Request.
@@ -175,22 +191,27 @@ impl Terminate {
         header: &EncodedHeader,
         request: Option<&ReadRequest>,
     ) -> Self {
-        let Self(mut body) = Self::new(cause);
+        let mut body = Self::new(cause).body.into_vec();
         body[2] = HAS_LENGTH | HAS_HEADER | request.map_or(0, |_| HAS_READ_REQUEST);
         body.extend(segment_len.to_be_bytes());
         body.extend(&**header);
         body.extend(request.iter().flat_map(|request| request.encode()));
-        Self(body)
+        Self::from_bytes(&body)
+    }
+
+    /// Notes, for this side alone, the length of the receive that a Send did not fit.
+    pub(crate) fn with_receive_len(self, len: usize) -> Self {
+        Self { receive_len: Some(len.try_into().unwrap_or(u32::MAX)), ..self }
     }
 
     /// Wraps a received body.
     pub fn from_bytes(body: &[u8]) -> Self {
-        Self(body.to_vec())
+        Self { body: body.into(), receive_len: None }
     }
 
     /// The bytes on the wire.
     pub fn as_bytes(&self) -> &[u8] {
-        &self.0
+        &self.body
     }
 
     /// What the sender meant, allowing for [`has_siw_bit_order`](Self::has_siw_bit_order).
@@ -216,27 +237,40 @@ impl Terminate {
             && Cause::new(stated.error_type, stated.layer, stated.code).entry().is_some();
         match self.byte(2) {
             0 => only_swapped_makes_sense,
-            1..=7 => only_swapped_makes_sense || self.0.len() > CONTROL_LEN,
+            1..=7 => only_swapped_makes_sense || self.body.len() > CONTROL_LEN,
             _ => false,
         }
     }
 
     /// The length of the offending segment, if flag M is set.
     pub fn segment_len(&self) -> Option<u16> {
-        let field = self.0.get(CONTROL_LEN..)?.first_chunk()?;
+        let field = self.body.get(CONTROL_LEN..)?.first_chunk()?;
         self.flag(HAS_LENGTH).then(|| u16::from_be_bytes(*field))
     }
 
     /// The DDP header of the offending segment, if flag D is set.
     pub fn header(&self) -> Option<Header> {
-        Header::parse(self.0.get(CONTROL_LEN + 2..)?).filter(|_| self.flag(HAS_HEADER))
+        Header::parse(self.body.get(CONTROL_LEN + 2..)?).filter(|_| self.flag(HAS_HEADER))
     }
 
     /// What was left of the offending Read Request, if flag R is set.
     pub fn read_request(&self) -> Option<ReadRequest> {
         let before =
             self.header().map_or(self.segment_len().map_or(0, |_| 2), |header| 2 + header.wire_len());
-        ReadRequest::parse(self.0.get(CONTROL_LEN + before..)?).filter(|_| self.flag(HAS_READ_REQUEST))
+        ReadRequest::parse(self.body.get(CONTROL_LEN + before..)?).filter(|_| self.flag(HAS_READ_REQUEST))
+    }
+
+    /// The sizes involved, if the Terminate says that a Send found no receive or one that was too short.
+    pub fn misfit(&self) -> Option<Misfit> {
+        let header = self.header().filter(|_| matches!(self.cause(), Cause::NO_BUFFER | Cause::TOO_LONG))?;
+        let Target::Untagged { queue, offset, .. } = header.target else { return None };
+        let is_send = Opcode::from_control(header.ulp_control).is_some_and(Opcode::is_send);
+        let payload_len = usize::from(self.segment_len()?).checked_sub(header.wire_len())?;
+        (is_send && queue == Queue::Send as u32).then_some(Misfit {
+            message_len: u64::from(offset) + payload_len as u64,
+            whole: header.last,
+            receive_len: self.receive_len.map(|len| len as usize),
+        })
     }
 
     fn flag(&self, flag: u8) -> bool {
@@ -244,13 +278,36 @@ impl Terminate {
     }
 
     fn byte(&self, index: usize) -> u8 {
-        self.0.get(index).copied().unwrap_or(0)
+        self.body.get(index).copied().unwrap_or(0)
+    }
+}
+
+/// Two Terminates are equal if their bytes on the wire are.
+impl PartialEq for Terminate {
+    fn eq(&self, other: &Self) -> bool {
+        self.body == other.body
+    }
+}
+
+impl Eq for Terminate {}
+
+impl fmt::Debug for Terminate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Terminate({self})")
     }
 }
 
 impl fmt::Display for Terminate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.cause())?;
+        if let Some(Misfit { message_len, whole, receive_len }) = self.misfit() {
+            write!(f, ": a Send of {}{message_len} bytes found ", if whole { "" } else { "at least " })?;
+            match (receive_len, self.cause()) {
+                (Some(len), _) => write!(f, "a receive of {len}")?,
+                (None, Cause::TOO_LONG) => f.write_str("a shorter receive")?,
+                (None, _) => f.write_str("no receive")?,
+            }
+        }
         if self.has_siw_bit_order() {
             let raw = u32::from_be_bytes([0, 1, 2, 3].map(|index| self.byte(index)));
             write!(f, " [in Linux siw's reversed bit order: {raw:08x}]")?;

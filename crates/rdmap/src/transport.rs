@@ -49,6 +49,12 @@ pub trait Transport {
     }
 }
 
+/// Whether the same call may succeed later.
+#[inline]
+pub(crate) fn is_transient(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}
+
 #[inline(never)]
 fn read_by_copy(transport: &mut (impl Transport + ?Sized), into: &mut SpanMut<'_>) -> io::Result<usize> {
     let mut bounce = [0; BOUNCE_LEN];

@@ -39,6 +39,7 @@ pub fn connection(input: &[u8]) {
                 ]);
                 end.post(operation, dice.one_in(4), vec![1; dice.size(REGION)], piece);
             }
+            27 if dice.one_in(4) => end.stream.heartbeat(1),
             27 => _ = end.wait(),
             28 => end.stream.close(&mut end.host),
             29 if dice.one_in(4) => {
@@ -47,10 +48,12 @@ pub fn connection(input: &[u8]) {
             29 => end.host.invalidated = true,
             _ => output.capacity += dice.size(100_000),
         }
+        end.host.lender.busy_after.set(dice.pick(&[None, None, None, None, None, None, Some(0), Some(1)]));
         let quantum = dice.pick(&[1 << 20, 1 << 20, 30, 5000]);
         end.turn(&mut Wire { input: &mut input, output: &mut output, quantum, mss: 20_000 });
     }
 
+    end.host.lender.busy_after.set(None);
     (input.closed, output.capacity) = (true, usize::MAX);
     let wire = &mut Wire { input: &mut input, output: &mut output, quantum: usize::MAX, mss: 1460 };
     let mut turns = 0..100_000;

@@ -1,11 +1,16 @@
 //! A device in plain memory, under a pretend clock.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::ptr::NonNull;
+use std::rc::Rc;
 use std::time::Instant;
 
 use iwarp_ddp::{Stag, TaggedBuffer};
-use iwarp_rdmap::{AccessError, Atomic, Buffer, Ending, Received, RemoteAddress, Unfinished};
+use iwarp_rdmap::{
+    AccessError, Atomic, Buffer, Ending, Received, RemoteAddress, Span, SpanMut, Unavailable, Unfinished,
+};
 
 /// The first byte of the one region that a peer may change.
 pub const OPEN: RemoteAddress = RemoteAddress::new(Stag(0x11), 0x1000);
@@ -15,17 +20,55 @@ pub const READ_ONLY: Stag = Stag(0x12);
 pub const DISPOSABLE: Stag = Stag(0x13);
 pub const FOREIGN: Stag = Stag(0x14);
 
+/// How a host and its work requests lend their memory.
+#[derive(Default)]
+pub struct Lender {
+    /// Loans are of raw memory, as a C program's are.
+    pub raw: Cell<bool>,
+    /// All memory is busy after this many more loans.
+    pub busy_after: Cell<Option<usize>>,
+}
+
+impl Lender {
+    /// Counts one loan, unless the memory is busy.
+    fn is_busy(&self) -> bool {
+        self.busy_after.replace(self.busy_after.get().map(|loans| loans.saturating_sub(1))) == Some(0)
+    }
+
+    fn span<'a>(&self, bytes: &'a [u8]) -> Span<'a> {
+        match self.raw.get() {
+            // SAFETY: the span borrows the slice.
+            true => unsafe { Span::from_raw(NonNull::from(bytes).cast(), bytes.len()) },
+            false => bytes.into(),
+        }
+    }
+
+    fn span_mut<'a>(&self, bytes: &'a mut [u8]) -> SpanMut<'a> {
+        match (self.raw.get(), bytes.len()) {
+            // SAFETY: the span takes over the slice's exclusive borrow.
+            (true, len) => unsafe { SpanMut::from_raw(NonNull::from(bytes).cast(), len) },
+            (false, _) => bytes.into(),
+        }
+    }
+}
+
 /// A scatter/gather list whose pieces are `piece` bytes long. With 0, its memory is gone.
 pub struct Work {
     pub id: usize,
     pub bytes: Vec<u8>,
     pub piece: usize,
+    pub lender: Rc<Lender>,
 }
 
 impl Work {
     fn run(&self, offset: usize) -> Option<Range<usize>> {
         assert!(offset < self.bytes.len());
         Some(offset..((offset.checked_div(self.piece)? + 1) * self.piece).min(self.bytes.len()))
+    }
+
+    fn lendable_run(&self, offset: usize) -> Result<Range<usize>, Unavailable> {
+        let run = self.run(offset).ok_or(Unavailable::Gone)?;
+        if self.lender.is_busy() { Err(Unavailable::Busy) } else { Ok(run) }
     }
 }
 
@@ -41,6 +84,16 @@ impl Buffer for Work {
     fn write<R>(&mut self, offset: usize, f: impl FnOnce(&mut [u8]) -> R) -> Option<R> {
         self.run(offset).map(|run| f(&mut self.bytes[run]))
     }
+
+    fn lend<R>(&self, offset: usize, f: impl FnOnce(Span<'_>) -> R) -> Result<R, Unavailable> {
+        let run = self.lendable_run(offset)?;
+        Ok(f(self.lender.span(&self.bytes[run])))
+    }
+
+    fn lend_mut<R>(&mut self, offset: usize, f: impl FnOnce(SpanMut<'_>) -> R) -> Result<R, Unavailable> {
+        let run = self.lendable_run(offset)?;
+        Ok(f(self.lender.span_mut(&mut self.bytes[run])))
+    }
 }
 
 pub struct Host {
@@ -51,12 +104,22 @@ pub struct Host {
     pub received: Vec<(Work, Result<Received, Unfinished>)>,
     pub ending: Option<Ending>,
     pub now: Instant,
+    pub lender: Rc<Lender>,
 }
 
 impl Host {
     pub fn new(memory: Vec<u8>) -> Self {
-        let (receives, sent, received) = Default::default();
-        Self { memory, invalidated: false, receives, sent, received, ending: None, now: Instant::now() }
+        let (receives, sent, received, lender) = Default::default();
+        Self {
+            memory,
+            invalidated: false,
+            receives,
+            sent,
+            received,
+            ending: None,
+            now: Instant::now(),
+            lender,
+        }
     }
 
     fn locate(&mut self, at: RemoteAddress, len: usize, writing: bool) -> Result<&mut [u8], AccessError> {
@@ -69,7 +132,7 @@ impl Host {
             _ => return Err(AccessError::InvalidStag),
         }
         let range = TaggedBuffer { base: OPEN.offset, len: self.memory.len() }.locate(at.offset, len)?;
-        Ok(&mut self.memory[range])
+        if self.lender.is_busy() { Err(AccessError::Busy) } else { Ok(&mut self.memory[range]) }
     }
 }
 
@@ -92,6 +155,26 @@ impl iwarp_rdmap::Host for Host {
         f: impl FnOnce(&mut [u8]) -> R,
     ) -> Result<R, AccessError> {
         self.locate(at, len, true).map(f)
+    }
+
+    fn lend_tagged<R>(
+        &mut self,
+        at: RemoteAddress,
+        len: usize,
+        f: impl FnOnce(Span<'_>) -> R,
+    ) -> Result<R, AccessError> {
+        let lender = self.lender.clone();
+        self.read_tagged(at, len, |bytes, _| f(lender.span(bytes)))
+    }
+
+    fn lend_tagged_mut<R>(
+        &mut self,
+        at: RemoteAddress,
+        len: usize,
+        f: impl FnOnce(SpanMut<'_>) -> R,
+    ) -> Result<R, AccessError> {
+        let lender = self.lender.clone();
+        self.write_tagged(at, len, |bytes| f(lender.span_mut(bytes)))
     }
 
     fn atomic(&mut self, at: RemoteAddress, operation: Atomic) -> Result<u64, AccessError> {

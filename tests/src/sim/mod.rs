@@ -7,14 +7,14 @@ use std::cell::RefCell;
 use std::time::Duration;
 
 use iwarp_mpa::{Negotiated, Rtr};
-use iwarp_rdmap::{Cause, Config, Ending, Operation, Scratch, Stream};
+use iwarp_rdmap::{Cause, Config, Ending, MAX_READ_AHEAD, Operation, Scratch, Stream};
 
 pub use self::host::{DISPOSABLE, FOREIGN, Host, OPEN, READ_ONLY, Work};
 pub use self::pipe::{Damage, Pipe, Wire};
 use crate::dice::Dice;
 use crate::plan::{Action, Plan, Step};
 
-/// The most heap that a stream's input and output may hold, whatever the peer does.
+/// The most heap that a stream's input and output may hold, whatever the peer does, besides what it reads ahead.
 const BUFFER_BOUND: usize = 2 << 20;
 /// More turns than any plan needs, even a byte at a time.
 const MAX_TURNS: usize = 50_000_000;
@@ -27,6 +27,8 @@ pub struct End {
     pub posted: usize,
     receives: usize,
     budget: usize,
+    /// The stream has had cause to read ahead.
+    has_read_ahead: bool,
 }
 
 impl End {
@@ -38,16 +40,19 @@ impl End {
             posted: 0,
             receives: 0,
             budget: 256 << 10,
+            has_read_ahead: false,
         }
     }
 
     pub fn post(&mut self, operation: Operation, fence: bool, bytes: Vec<u8>, piece: usize) {
         self.posted += 1;
-        self.stream.post(&mut self.host, operation, fence, Work { id: self.posted - 1, bytes, piece });
+        let work = Work { id: self.posted - 1, bytes, piece, lender: self.host.lender.clone() };
+        self.stream.post(&mut self.host, operation, fence, work);
     }
 
     pub fn post_receive(&mut self, len: usize, piece: usize) {
-        self.host.receives.push_back(Work { id: self.receives, bytes: vec![0xcc; len], piece });
+        let lender = self.host.lender.clone();
+        self.host.receives.push_back(Work { id: self.receives, bytes: vec![0xcc; len], piece, lender });
         self.receives += 1;
     }
 
@@ -59,19 +64,26 @@ impl End {
                 end.stream.is_closing(),
                 end.stream.wants_write(),
                 end.stream.wants_read(),
-                end.host.sent.len(),
+                (end.host.sent.len(), end.host.ending.is_some()),
             )
         };
         let before = state(self);
+        let was_paused = self.stream.is_paused();
+        self.stream.resume();
+        if (wire.input.closed || wire.input.reset) && !self.stream.wants_read() {
+            self.stream.peer_hung_up(&mut self.host);
+        }
         SCRATCH.with_borrow_mut(|scratch| {
-            if self.stream.wants_read() || self.stream.is_stalled() {
+            if self.stream.wants_read() || self.stream.is_stalled() || was_paused {
                 self.stream.receive(&mut self.host, wire, scratch);
             }
             if self.stream.wants_write() {
                 self.stream.transmit(&mut self.host, wire, scratch, self.budget);
             }
         });
-        assert!(self.stream.spare_capacity() < BUFFER_BOUND);
+        self.has_read_ahead |= self.stream.is_stalled() && self.stream.wants_read();
+        let read_ahead = if self.has_read_ahead { MAX_READ_AHEAD } else { 0 };
+        assert!(self.stream.spare_capacity() < BUFFER_BOUND + read_ahead);
         before != state(self)
     }
 
@@ -129,13 +141,26 @@ pub fn run(dice: &mut Dice<'_>, damage: Option<(usize, usize, Damage)>) -> [usiz
     let (mss, quantum) = (dice.pick(&[100, 536, 1460, 65_483]), scale * dice.pick(&[40, 700, 1 << 16]));
     let mut rooms = [1, 0].map(|peer| plans[peer].messages().map(|step| step.data.len()));
     let (hasty, mut idle) = (dice.one_in(4), [false; 2]);
+    let (locks_memory, beats) = (dice.one_in(3), dice.one_in(4));
+    ends.iter().for_each(|end| end.host.lender.raw.set(dice.one_in(2)));
+    // One side may post no receive while its Reads and atomics are unanswered. Both may not, since a Read
+    // Request cannot pass a waiting Send.
+    let reads_first = dice.pick(&[None, Some(0), Some(1)]).filter(|_| !hasty && damage.is_none());
 
     for _ in 0..MAX_TURNS {
         let side = dice.range(0..=1);
+        let peer_has_ended = ends[1 - side].host.ending.is_some();
+        let needs_receive =
+            |end: &End| end.stream.is_stalled() && (end.stream.unanswered() == 0 || peer_has_ended);
         let (end, piece) = (&mut ends[side], dice.pick(&[5, 512, 1 << 20]));
         let mut moved = false;
         // Receives come late only if a Send may wait for them.
-        for len in rooms[side].by_ref().take(if config.receive_wait.is_zero() { usize::MAX } else { 1 }) {
+        let receives = match reads_first {
+            _ if config.receive_wait.is_zero() => usize::MAX,
+            Some(reader) if reader == side => usize::from(needs_receive(end)),
+            _ => 1,
+        };
+        for len in rooms[side].by_ref().take(receives) {
             end.post_receive(len + dice.range(0..=2), piece);
             moved = true;
         }
@@ -150,9 +175,16 @@ pub fn run(dice: &mut Dice<'_>, damage: Option<(usize, usize, Damage)>) -> [usiz
         if dice.one_in(64) {
             end.stream.trim();
         }
+        if beats && moved {
+            end.stream.heartbeat(7);
+        }
+        let busy_after = (locks_memory && dice.one_in(2)).then(|| dice.size(300));
+        end.host.lender.busy_after.set(busy_after);
         let [output, input] = pipes.get_disjoint_mut([side, 1 - side]).unwrap();
         end.budget = dice.pick(&[0, 3000, 256 << 10, 1 << 20]);
         moved |= end.turn(&mut Wire { input, output, quantum: dice.range(1..=quantum), mss });
+        // A side that waits only for its own host is not idle.
+        moved |= end.stream.is_paused() || needs_receive(end);
         if moved {
             idle = [false; 2]
         } else {
@@ -160,6 +192,7 @@ pub fn run(dice: &mut Dice<'_>, damage: Option<(usize, usize, Damage)>) -> [usiz
         }
         if idle == [true; 2] {
             idle = [false; 2];
+            assert!(!ends.iter().any(|end| end.stream.is_stalled()), "a response waits behind a Send");
             if !ends[side].stream.is_closing() && ends[side].host.ending.is_none() {
                 let End { stream, host, .. } = &mut ends[side];
                 stream.close(host);
@@ -215,6 +248,9 @@ fn judge(ends: &[End; 2], plans: &[Plan; 2], damage: Option<Damage>, hasty: bool
         for (step, (work, outcome)) in plan.messages().zip(&theirs.received) {
             let Ok(received) = outcome else { continue };
             assert_eq!(received.immediate, step.immediate());
+            if let Action::Write { .. } = step.action {
+                assert_eq!(received.len as usize, step.data.len(), "Immediate Data lost its Write");
+            }
             if let Action::Send { solicited, invalidate } = step.action {
                 assert!(work.bytes[..received.len as usize] == step.data, "a Send arrived with wrong data");
                 assert_eq!(

@@ -12,5 +12,6 @@ mod memory;
 mod operations;
 mod queues;
 mod setup;
+mod stream;
 mod teardown;
 mod waiting;

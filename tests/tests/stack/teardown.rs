@@ -192,7 +192,7 @@ fn a_close_goes_on_while_the_transport_drains() {
     let mut end = End::new(negotiated, settings, Vec::new());
     end.stream.close(&mut end.host);
     for (held, finished) in [(3000, false), (2000, false), (2000, true)] {
-        end.host.now = end.stream.deadline().unwrap();
+        end.host.now += iwarp_rdmap::Config::default().close_timeout;
         end.stream.expire(&mut end.host, held);
         assert_eq!(end.stream.is_finished(), finished);
     }

@@ -4,24 +4,35 @@ use std::collections::VecDeque;
 
 use iwarp_ddp::Target;
 
-use crate::host::{Buffer, Host, Operation, Unfinished};
+use super::context::Stop;
+use crate::host::{Buffer, Host, Operation, Unavailable, Unfinished};
 use crate::{Layer, Queue, Terminate};
 
+#[inline]
 pub(super) fn awaits_response(operation: &Operation) -> bool {
     matches!(operation, Operation::Read(_) | Operation::Atomic(..))
+}
+
+/// The two kinds of request that the peer answers. Each kind is answered in order, apart from the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Read,
+    Atomic,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
     Queued,
-    /// Done once TCP has taken the stream up to this offset.
+    /// The request is done once TCP has taken the stream up to this offset.
     Framed(u64),
-    /// Its request went out with this MSN, and this much of the response has been placed.
+    /// The request went out with this MSN, and this many bytes of its response have been placed.
     Awaiting {
         msn: u32,
         placed: u64,
     },
+    /// The request is done. An atomic has the original value here.
     Answered(Option<u64>),
+    /// The stream ends because of this request.
     Failed,
 }
 
@@ -32,14 +43,26 @@ pub(super) struct Entry<W> {
     fence: bool,
 }
 
+impl<W> Entry<W> {
+    /// The request's memory could not be borrowed. If it is gone for good, the request has failed.
+    #[cold]
+    pub(super) fn unavailable(&mut self, why: Unavailable) -> Stop {
+        if why == Unavailable::Gone {
+            self.state = State::Failed;
+        }
+        why.into()
+    }
+}
+
 pub(super) struct SendQueue<W> {
     entries: VecDeque<Entry<W>>,
     /// Entries are numbered from the stream's start. This is the number of the front one.
     first: u64,
-    /// The first that has not been sent.
+    /// The number of the first entry that has not been framed to its end.
     next: u64,
-    /// The first that came too late to be sent, or the end of the queue.
+    /// Entries from this number on were posted during a close, and are never sent.
     limit: u64,
+    /// The numbers of the Reads and atomics that have been sent and not answered.
     awaiting: VecDeque<u64>,
     bytes_read: u64,
 }
@@ -59,16 +82,16 @@ impl<W> Default for SendQueue<W> {
 
 impl<W> SendQueue<W> {
     #[inline]
-    pub(super) fn push(&mut self, operation: Operation, fence: bool, work: W, in_time: bool) {
+    pub(super) fn push(&mut self, operation: Operation, fence: bool, work: W, will_be_sent: bool) {
         self.entries.push_back(Entry { operation, state: State::Queued, work, fence });
-        self.limit += u64::from(in_time);
+        self.limit += u64::from(will_be_sent);
     }
 
     /// Whether the next request may start, given room for `depth` outstanding Reads and atomics.
     #[inline]
     pub(super) fn has_ready(&self, depth: usize) -> bool {
         self.next < self.limit && {
-            // Only Reads and atomics that are under way can hold it back.
+            // Only Reads and atomics that are under way can hold a request back.
             if self.awaiting.is_empty() && depth > 0 {
                 return true;
             }
@@ -82,6 +105,12 @@ impl<W> SendQueue<W> {
     #[inline]
     pub(super) fn current(&mut self) -> &mut Entry<W> {
         &mut self.entries[(self.next - self.first) as usize]
+    }
+
+    /// Whether the next message to send is Immediate Data, which belongs to the Write before it (RFC 7306 6).
+    pub(super) fn is_immediate_data_next(&self) -> bool {
+        let next = self.entries.get((self.next - self.first) as usize);
+        next.is_some_and(|entry| matches!(entry.operation, Operation::Immediate { write: None, .. }))
     }
 
     /// The current request has been framed.
@@ -104,11 +133,15 @@ impl<W> SendQueue<W> {
         }
     }
 
-    /// The oldest Read, or the oldest atomic, that awaits its response.
+    /// The oldest Read that awaits its response.
     #[inline]
-    pub(super) fn oldest(&mut self, read: bool) -> Option<&mut Entry<W>> {
-        let number = self.awaiting[self.position(read)?];
-        Some(&mut self.entries[(number - self.first) as usize])
+    pub(super) fn oldest_read(&mut self) -> Option<&mut Entry<W>> {
+        self.oldest(Kind::Read)
+    }
+
+    /// The oldest atomic that awaits its response.
+    pub(super) fn oldest_atomic(&mut self) -> Option<&mut Entry<W>> {
+        self.oldest(Kind::Atomic)
     }
 
     /// The bytes that the oldest Read still waits for.
@@ -116,7 +149,7 @@ impl<W> SendQueue<W> {
     where
         W: Buffer,
     {
-        match self.oldest(true) {
+        match self.oldest_read() {
             Some(Entry { state: State::Awaiting { placed, .. }, work, .. }) => {
                 work.len().saturating_sub(*placed as usize)
             }
@@ -124,19 +157,36 @@ impl<W> SendQueue<W> {
         }
     }
 
-    /// The response to [`oldest`](Self::oldest) is whole.
-    pub(super) fn answer(&mut self, read: bool, value: Option<u64>) {
-        if let Some(number) = self.position(read).and_then(|position| self.awaiting.remove(position)) {
+    /// The response to the oldest Read is whole.
+    pub(super) fn answer_read(&mut self) {
+        self.answer(Kind::Read, None);
+    }
+
+    /// The response to the oldest atomic has brought this value.
+    pub(super) fn answer_atomic(&mut self, original: u64) {
+        self.answer(Kind::Atomic, Some(original));
+    }
+
+    #[inline]
+    fn oldest(&mut self, kind: Kind) -> Option<&mut Entry<W>> {
+        let number = self.awaiting[self.position(kind)?];
+        Some(&mut self.entries[(number - self.first) as usize])
+    }
+
+    fn answer(&mut self, kind: Kind, value: Option<u64>) {
+        if let Some(number) = self.position(kind).and_then(|position| self.awaiting.remove(position)) {
             self.entries[(number - self.first) as usize].state = State::Answered(value);
         }
     }
 
+    /// Where in `awaiting` the oldest request of this kind is.
     #[inline]
-    fn position(&self, read: bool) -> Option<usize> {
-        let is_read = |number: &u64| {
-            matches!(self.entries[(number - self.first) as usize].operation, Operation::Read(_))
+    fn position(&self, kind: Kind) -> Option<usize> {
+        let kind_of = |number: u64| match self.entries[(number - self.first) as usize].operation {
+            Operation::Read(_) => Kind::Read,
+            _ => Kind::Atomic,
         };
-        self.awaiting.iter().position(|number| is_read(number) == read)
+        self.awaiting.iter().position(|number| kind_of(*number) == kind)
     }
 
     #[inline]
@@ -160,7 +210,7 @@ impl<W> SendQueue<W> {
         self.awaiting.len()
     }
 
-    /// Whether all that came in time has been sent and answered.
+    /// Whether all that was posted before a close has been sent and answered.
     #[inline]
     pub(super) fn is_drained(&self) -> bool {
         self.next == self.limit && self.awaiting.is_empty()

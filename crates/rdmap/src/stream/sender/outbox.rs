@@ -1,26 +1,23 @@
 //! Framed bytes on their way into TCP.
 
-use std::io::{self, IoSlice};
+use std::io;
 
-use iwarp_mpa::{Encoder, Framing};
+use iwarp_span::Span;
 
-use crate::Transport;
+use crate::transport::{Transport, is_transient};
 
 /// Whatever TCP does not take at once is copied here. So nothing of the user's stays borrowed after a
 /// call, and the bytes that leave are those that the CRC covered.
+#[derive(Default)]
 pub(super) struct Outbox {
-    pub(super) encoder: Encoder,
     backlog: Vec<u8>,
+    /// How many bytes of the backlog TCP has taken since.
     start: usize,
     written: u64,
     error: Option<io::Error>,
 }
 
 impl Outbox {
-    pub(super) fn new(framing: Framing) -> Self {
-        Self { encoder: Encoder::new(framing), backlog: Vec::new(), start: 0, written: 0, error: None }
-    }
-
     /// Whether more may be framed.
     #[inline]
     pub(super) fn is_clear(&self) -> bool {
@@ -43,14 +40,22 @@ impl Outbox {
 
     /// Writes `pieces`, keeping what does not go. The outbox must be clear.
     #[inline]
-    pub(super) fn write(&mut self, transport: &mut impl Transport, mut pieces: &mut [IoSlice<'_>]) {
-        let result = transport.write(pieces);
-        IoSlice::advance_slices(&mut pieces, self.taken(result));
-        if self.error.is_none() && !pieces.is_empty() {
-            let len: usize = pieces.iter().map(|piece| piece.len()).sum();
-            // Doubling would turn the longest write's megabyte into two.
-            self.backlog.reserve_exact(len.next_power_of_two().min(len.next_multiple_of(1 << 16)));
-            pieces.iter().for_each(|piece| self.backlog.extend_from_slice(piece));
+    pub(super) fn write(&mut self, transport: &mut impl Transport, pieces: &[Span<'_>]) {
+        let taken = self.taken(transport.write_spans(pieces));
+        let refused = pieces.iter().map(|piece| piece.len()).sum::<usize>() - taken;
+        if refused > 0 && self.error.is_none() {
+            self.keep(pieces, taken, refused);
+        }
+    }
+
+    /// Copies the `len` bytes that follow the first `skip` of `pieces`.
+    fn keep(&mut self, pieces: &[Span<'_>], mut skip: usize, len: usize) {
+        // Doubling would turn the longest write's megabyte into two.
+        self.backlog.reserve_exact(len.next_power_of_two().min(len.next_multiple_of(1 << 16)));
+        for piece in pieces {
+            let skipped = skip.min(piece.len());
+            piece.slice(skipped..).append_to(&mut self.backlog);
+            skip -= skipped;
         }
     }
 
@@ -58,7 +63,7 @@ impl Outbox {
     #[inline]
     pub(super) fn write_batch(&mut self, transport: &mut impl Transport, batch: &mut Vec<u8>) {
         if !batch.is_empty() {
-            self.write(transport, &mut [IoSlice::new(batch)]);
+            self.write(transport, &[batch[..].into()]);
             batch.clear();
         }
     }
@@ -67,7 +72,7 @@ impl Outbox {
     #[inline]
     pub(super) fn retry(&mut self, transport: &mut impl Transport) {
         if !self.backlog.is_empty() {
-            let result = transport.write(&[IoSlice::new(&self.backlog[self.start..])]);
+            let result = transport.write_spans(&[self.backlog[self.start..].into()]);
             self.start += self.taken(result);
             if self.start == self.backlog.len() || self.error.is_some() {
                 self.backlog.clear();
@@ -76,6 +81,7 @@ impl Outbox {
         }
     }
 
+    /// Records the result of a write, and returns how many bytes TCP took.
     #[inline]
     fn taken(&mut self, result: io::Result<usize>) -> usize {
         let len = result.unwrap_or_else(|error| {
@@ -94,9 +100,4 @@ impl Outbox {
     pub(super) fn trim(&mut self) {
         self.backlog.shrink_to_fit();
     }
-}
-
-#[inline]
-pub(super) fn is_transient(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
 }

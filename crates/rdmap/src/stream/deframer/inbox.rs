@@ -1,9 +1,9 @@
 //! Input that was read but cannot be used yet.
 
-/// Usually the start of one FPDU. While a Send waits for a receive, also the rest of that read.
+/// It usually holds the start of one FPDU. When placement has to wait, it also holds the rest of that read.
 #[derive(Default)]
 pub(super) struct Inbox {
-    /// Kept at its greatest length, so that reading into it needs no zeroing.
+    /// The vector keeps its greatest length, so that reading into it needs no zeroing.
     storage: Vec<u8>,
     start: usize,
     end: usize,
