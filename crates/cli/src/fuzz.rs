@@ -8,8 +8,9 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressStyle};
-use iwarp_harness::fuzz::{Fault, Finding, Fuzzer, Run, Script};
+use iwarp_harness::fuzz::{Fault, Finding, Fuzzer, Kind, Run, Script};
 
 use crate::{Exit, say, target, wire};
 
@@ -35,6 +36,9 @@ pub(crate) struct Args {
     /// Start at most this many cases a second
     #[arg(long, value_name = "CASES", value_parser = clap::value_parser!(u32).range(1..))]
     rate: Option<u32>,
+    /// Leave out these kinds of case
+    #[arg(long, value_name = "KIND,...", value_delimiter = ',', value_parser = kind(), conflicts_with = "replay")]
+    skip: Vec<Kind>,
     /// Where to save findings
     #[arg(long, value_name = "DIR", default_value = "iwarp-findings")]
     out: PathBuf,
@@ -45,6 +49,11 @@ pub(crate) struct Args {
     target: target::Args,
 }
 
+fn kind() -> impl TypedValueParser<Value = Kind> {
+    PossibleValuesParser::new(Kind::ALL.iter().map(|kind| kind.name()))
+        .try_map(|name| Kind::ALL.iter().copied().find(|kind| kind.name() == name).ok_or("no such kind"))
+}
+
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     let attempt = || -> Result<bool> {
         let script = args
@@ -52,6 +61,11 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
             .as_ref()
             .map(|path| load(path).with_context(|| format!("cannot read {}", path.display())))
             .transpose()?;
+        eprintln!(
+            "iwarp: warning: fuzzing can crash {}, and its whole host if the stack is in a kernel or an adapter. \
+             Aim it only at your own; --skip leaves out kinds of case.",
+            args.target.name()
+        );
         let capture = args.target.startup.capture()?;
         let fuzzer = args.target.open(&capture, Fuzzer::new)?;
         let found = match script {
@@ -75,7 +89,7 @@ fn fuzz(fuzzer: &Fuzzer, args: &Args) -> Result<bool> {
     let mut reported = start;
     while cases < limit && !interrupted() && args.time.is_none_or(|time| start.elapsed() < time) {
         let began = Instant::now();
-        let script = fuzzer.script(seed, cases);
+        let script = fuzzer.script(seed, cases).without(&args.skip);
         cases += 1;
         let run = fuzzer.run(&script);
         if let Some(finding) = run.finding.clone() {

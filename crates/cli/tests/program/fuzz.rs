@@ -40,3 +40,15 @@ fn a_finding_is_shrunk_saved_with_its_capture_and_replayed() {
     );
     iwarp(&format!("fuzz {} --replay {}", server.address, file.display())).exits(0);
 }
+
+#[test]
+fn it_warns_and_leaves_out_the_kinds_that_it_is_told_to() {
+    let (server, folder) = (ping_server(""), tempfile::tempdir().unwrap());
+    let faulty = relay(server.address, IGNORES_CRC);
+    let run = |flags| {
+        iwarp(&format!("fuzz {faulty} --seed 1 --cases 400 --out {} {flags}", folder.path().display()))
+    };
+    assert!(run("").exits(1).error.contains("warning: fuzzing can crash"));
+    run("--skip framing,startup --timeout 20").exits(0);
+    assert!(run("--skip crcs").exits(2).error.contains("read-response"));
+}

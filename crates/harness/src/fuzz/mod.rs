@@ -6,6 +6,7 @@
 
 mod file;
 mod generate;
+mod kind;
 mod model;
 mod run;
 mod script;
@@ -13,6 +14,7 @@ mod script;
 use std::fmt;
 
 pub use self::file::ParseError;
+pub use self::kind::Kind;
 pub use self::script::Script;
 use crate::Target;
 use crate::check::{Untestable, ping};
