@@ -189,7 +189,8 @@ fn check_header<'a>(ulpdu: &'a [u8], found: &mut Findings) -> Option<(Segment<'a
     if segment.header.check_version().is_err() {
         found.must("ddp-version", "RFC 5041 4.1", format!("DDP version {}", segment.header.version));
     }
-    if segment.version() != iwarp_rdmap::VERSION {
+    // Version 0 is the RDMA Consortium's, and valid too.
+    if segment.version() > iwarp_rdmap::VERSION {
         found.must("rdmap-version", "RFC 5040 4.1", format!("RDMAP version {}", segment.version()));
     }
     if ulpdu[0] & 0x3c != 0 {

@@ -11,6 +11,8 @@ use crate::{Event, Frame, Peer};
 
 /// The longest message that is put together.
 const MAX_MESSAGE: usize = 64 << 20;
+/// The Sends that invalidate nothing.
+pub(crate) const SENDS: [Opcode; 2] = [Opcode::Send, Opcode::SendSolicited];
 /// An address for empty messages, which no peer may check.
 pub(crate) const NOWHERE: RemoteAddress = RemoteAddress::new(Stag(1), 0);
 
@@ -142,10 +144,17 @@ impl Peer {
 
     /// A whole message of one of these types must come next. Its segments may be in any order.
     pub fn expect(&mut self, opcodes: &[Opcode]) -> Result<Message, Mismatch> {
+        let first = self.receive();
+        self.finish_message(first, opcodes)
+    }
+
+    /// Like [`expect`](Self::expect), when the first event has been received already.
+    pub(crate) fn finish_message(&mut self, first: Event, opcodes: &[Opcode]) -> Result<Message, Mismatch> {
         let expected = || opcodes.iter().map(|opcode| format!("a {opcode}")).collect::<Vec<_>>().join(" or ");
         let (deadline, mut parts, mut bytes) = (self.deadline(), Vec::new(), 0);
+        let mut first = Some(first);
         let opcode = loop {
-            let event = self.receive_by(deadline);
+            let event = first.take().unwrap_or_else(|| self.receive_by(deadline));
             let Some((segment, opcode)) =
                 event.segment().zip(event.opcode().filter(|opcode| opcodes.contains(opcode)))
             else {
@@ -177,7 +186,7 @@ impl Peer {
 
     /// A Send, solicited or not, must come next. Returns its payload.
     pub fn expect_send(&mut self) -> Result<Vec<u8>, Mismatch> {
-        self.expect(&[Opcode::Send, Opcode::SendSolicited]).map(|message| message.payload)
+        self.expect(&SENDS).map(|message| message.payload)
     }
 
     /// A Read Request must come next.

@@ -146,8 +146,9 @@ faults! {
     Misaligned: RdmapCode [STREAM_CATASTROPHIC];
     /// A reserved atomic operation code, at a peer that has atomics.
     AtomicCode: Rdmap [];
-    /// Immediate Data that is not 8 bytes long. To a peer without RFC 7306 it is an unknown opcode.
-    ImmediateLength: Rdmap [];
+    /// Immediate Data that is not 8 bytes long. To a peer without RFC 7306 it is an unknown opcode. DDP
+    /// may be the one to find the length wrong.
+    ImmediateLength: Ddp [];
 }
 
 impl BadFrame {

@@ -30,7 +30,6 @@ mod expect;
 mod field;
 mod frame;
 pub mod fuzz;
-#[allow(dead_code)]
 mod lawful;
 mod peer;
 mod portmap;

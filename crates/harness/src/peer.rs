@@ -124,6 +124,8 @@ pub struct Peer {
     /// With `align_fpdus`, where each FPDU ends that has been encoded since the last write.
     fpdu_ends: Vec<usize>,
     pub(crate) cancel: Cancel,
+    /// The far end has sent a sound FPDU other than a Terminate.
+    pub(crate) has_gone_on: bool,
     transcript: Vec<String>,
     conversation: Conversation,
     violations: Vec<Violation>,
@@ -156,6 +158,7 @@ impl Peer {
             align_fpdus: false,
             fpdu_ends: Vec::new(),
             cancel: Cancel::default(),
+            has_gone_on: false,
             transcript: Vec::new(),
             conversation: Conversation::new(),
             violations: Vec::new(),
@@ -309,6 +312,14 @@ impl Peer {
         })
     }
 
+    /// Passes over all bytes until the connection ends, or the time is up.
+    pub(crate) fn drain(&mut self) -> Event {
+        self.next(self.deadline(), |peer| {
+            peer.input.clear();
+            None
+        })
+    }
+
     pub(crate) fn deadline(&self) -> Instant {
         Instant::now() + self.timeout
     }
@@ -357,6 +368,7 @@ impl Peer {
                 Err(_) => break Event::Reset,
             }
         };
+        self.has_gone_on |= event.opcode().is_some_and(|opcode| opcode != Opcode::Terminate);
         self.log("received", &event);
         event
     }

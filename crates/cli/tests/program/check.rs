@@ -2,13 +2,16 @@
 
 use std::collections::HashSet;
 use std::io::{BufRead, BufReader};
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener};
 use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use iwarp_harness::check::{Runner, Verdict, cases};
 use iwarp_harness::{Field, Target};
+use iwarp_tests::process::Server;
+use rnic_sim::{ConnectionOptions, Device, SendRequest};
 use serde_json::Value;
+use socket2::{Domain, Socket, Type};
 
 use crate::flaws::IGNORES_CRC;
 use crate::relay::{Flaw, relay};
@@ -29,13 +32,21 @@ fn assert_passes(report: &Value, at_least: u64) {
 fn our_server_passes() {
     for flags in ["", "--markers --no-crc"] {
         let server = ping_server(flags);
-        assert_passes(&iwarp(&format!("check {} --json --timeout 20", server.address)).json()[0], 150);
+        assert_passes(
+            &iwarp(&format!("check {} --json --timeout 20 --dangerous", server.address)).json()[0],
+            150,
+        );
     }
 }
 
 #[test]
 fn our_client_passes() {
-    let mut check = command("check --listen 127.0.0.1:0 --json --timeout 20")
+    assert_passes(&check_client("--dangerous", ""), 120);
+}
+
+/// The report on `iwarp ping -c` in a loop.
+fn check_client(flags: &str, client_flags: &str) -> Value {
+    let mut check = command(&format!("check --listen 127.0.0.1:0 --json --timeout 20 {flags}"))
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()
@@ -45,14 +56,99 @@ fn our_client_passes() {
     let report = std::thread::scope(|scope| {
         scope.spawn(|| {
             while !over.load(SeqCst) {
-                iwarp(&format!("ping -c -p {port}"));
+                iwarp(&format!("ping -c -p {port} {client_flags}"));
             }
         });
         let output = check.wait_with_output();
         over.store(true, SeqCst);
         output.unwrap().stdout
     });
-    assert_passes(&serde_json::from_slice(&report).unwrap(), 120);
+    serde_json::from_slice(&report).unwrap()
+}
+
+#[test]
+fn a_revision_1_client_may_open_with_an_empty_read() {
+    assert_passes(&check_client("-f 5041/7.1/stag -f 7.1.1/re", "--mpa-rev 1 --rev1-read-rtr"), 10);
+}
+
+#[test]
+fn it_takes_the_wire_flags_of_ping() {
+    let (server, folder) = (ping_server(""), tempfile::tempdir().unwrap());
+    let pcap = folder.path().join("run.pcap");
+    let flags = "--mpa-rev 1 --rev1-read-rtr --align-fpdus --speak-first --fpdu-size 1k --no-port-mapper";
+    let run = iwarp(&format!(
+        "check {} -f 5041/7.1/stag -f 7.1.1/ignores --json {flags} --pcap {}",
+        server.address,
+        pcap.display()
+    ));
+    let report = &run.exits(0).json()[0];
+    assert_passes(report, 8);
+    assert!(report["options"]["fpdu_size"] == 1024 && report["options"]["align_fpdus"] == true);
+    let decoded = iwarp(&format!("decode {}", pcap.display())).out;
+    let mut fpdus = decoded.lines().filter(|line| line.contains("QN="));
+    assert!(fpdus.next().unwrap().contains("Read Request"), "{decoded}");
+    iwarp(&format!("fuzz {} --cases 5 --out {} {flags}", server.address, folder.path().display())).exits(0);
+}
+
+#[test]
+fn dangerous_cases_are_marked_and_run_only_when_asked_for() {
+    let (server, id) = (ping_server(""), "6581/9.2/terminate-for-rtr");
+    assert!(iwarp(&format!("check --list -f {id}")).out.contains("only with --dangerous"));
+    assert_eq!(iwarp(&format!("check --list --json -f {id}")).json()[0]["cases"][0]["dangerous"], true);
+    let skipped = &iwarp(&format!("check {} -f {id} --json", server.address)).exits(2).json()[0]["cases"][0];
+    assert!(
+        skipped["reason"].as_str().unwrap().contains("crash a kernel") && skipped["connections"].is_null()
+    );
+    iwarp(&format!("check {} -f {id} --dangerous --timeout 20", server.address)).exits(0);
+}
+
+/// A service that wants private data, greets each client, and has no receive posted.
+fn service() -> SocketAddr {
+    let device = Device::builder().build().unwrap();
+    let listener = device.listen("127.0.0.1:0", &ConnectionOptions::new()).unwrap();
+    let address = listener.local_addr();
+    std::thread::spawn(move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let mut clients = Vec::new();
+        while let Ok(request) = runtime.block_on(listener.next()) {
+            if request.peer().private_data != [0xc0, 0xff, 0xee][..] {
+                let _ = request.reject("");
+                continue;
+            }
+            let qp = device.create_pd().create_qp(&device.create_cq(4).unwrap()).unwrap();
+            let _ = request.accept(&qp);
+            let _ = qp.post_send(SendRequest::send(0, b"hello"));
+            clients.push(qp);
+        }
+    });
+    address
+}
+
+#[test]
+fn any_service_that_accepts_takes_over_100_cases() {
+    let address = service();
+    let run = iwarp(&format!("check {address} --any-service --private-data 0xC0:ffee --json --timeout 20"));
+    assert_passes(&run.exits(0).json()[0], 130);
+    assert!(iwarp(&format!("check {address} --any-service")).exits(2).error.contains("--private-data"));
+    assert!(
+        iwarp(&format!("check {address} --any-service --private-data abc")).exits(2).error.contains("Odd")
+    );
+    assert!(iwarp(&format!("check {address}")).exits(2).error.contains("--any-service"));
+}
+
+#[test]
+fn the_first_connection_waits_for_a_server_that_is_starting() {
+    // A socket that is bound and does not listen keeps the port, and refuses connections.
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    socket.set_reuse_address(true).unwrap();
+    socket.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+    let address = socket.local_addr().unwrap().as_socket().unwrap();
+    let mut check = command(&format!("check {address} -f sends-crc --recovery 60 --timeout 20"));
+    let mut check = check.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let line = BufReader::new(check.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
+    assert!(line.starts_with("waiting up to 60s"), "{line}");
+    let _server = Server::start(&mut command(&format!("ping -s -P -a {address}")));
+    assert!(check.wait().unwrap().success());
 }
 
 #[test]

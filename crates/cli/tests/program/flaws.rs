@@ -1,19 +1,19 @@
 //! Deliberately faulty peers. Each must be caught by the case meant for it, and by the fuzzer.
 
 use iwarp_harness::Field::{self, *};
-use iwarp_harness::check::{Runner, Verdict, cases};
+use iwarp_harness::check::{Level, Runner, Verdict, cases};
 use iwarp_harness::fuzz::Fuzzer;
 use iwarp_harness::{Frame, Target};
 
 use crate::ping_server;
 use crate::relay::Flaw::{self, Reply, Request, Sends, Takes};
-use crate::relay::relay;
+use crate::relay::{Ending, relay};
 
-fn at(frame: &Frame, field: Field) -> u64 {
+pub(crate) fn at(frame: &Frame, field: Field) -> u64 {
     frame.get(field).unwrap_or(0)
 }
 
-fn is(frame: &Frame, opcode: u64) -> bool {
+pub(crate) fn is(frame: &Frame, opcode: u64) -> bool {
     frame.get(Opcode) == Some(opcode) && frame.get(Tagged) == Some((opcode == 0 || opcode == 2).into())
 }
 
@@ -74,6 +74,37 @@ fn each_is_caught_by_its_case_which_passes_without_the_flaw() {
         assert_eq!(control.run(case).verdict, Verdict::Pass, "{id}");
         let verdict = Runner::new(Target::server(relay(server.address, flaw))).unwrap().run(case).verdict;
         assert!(matches!(verdict, Verdict::Fail(_)), "{id}: {verdict:?}");
+    }
+}
+
+/// A peer that acts on a bad frame and says nothing must not pass for one that drops it.
+#[test]
+fn taking_a_bad_frame_breaks_a_must() {
+    let (server, cases) = (ping_server(""), cases());
+    for (flaw, id) in [
+        (IGNORES_CRC, "5044/4.4/bad-crc"),
+        (Takes(|f| is(f, 0), |f| vec![f.resize(14)]), "5041/7.1/stag-unknown"),
+        (Takes(|f| is(f, 0), |_| vec![]), "5041/7.1/drops-after-error"),
+        (
+            Takes(|f| is(f, 2) && f.ulpdu().len() == 14 + 65, |f| vec![f.resize(14 + 64)]),
+            "5041/7.1/response-one-past",
+        ),
+        (
+            Takes(
+                |f| is(f, 3) && at(f, MessageOffset) == 16,
+                |f| vec![Frame::write(Default::default(), []).set(Last, at(&f, Last))],
+            ),
+            "5041/7.1/offset-one-past",
+        ),
+        (Flaw::Instead(|f| is(f, 7), Ending::Close), "5040/7.2/opcode-15"),
+        (Flaw::Instead(|f| is(f, 7), Ending::Close), "5040/7.2/source-stag-unknown"),
+    ] {
+        let case = cases.iter().find(|case| case.id == id).expect(id);
+        let outcome = Runner::new(Target::server(relay(server.address, flaw))).unwrap().run(case);
+        assert!(
+            matches!(outcome.verdict, Verdict::Fail(_)) && outcome.level == Level::Must,
+            "{id}: {outcome:?}"
+        );
     }
 }
 

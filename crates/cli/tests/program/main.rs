@@ -5,7 +5,9 @@ mod commands;
 mod flaws;
 mod fuzz;
 mod interrupts;
+mod lawful;
 mod relay;
+mod reports;
 
 use std::process::{Command, Stdio};
 

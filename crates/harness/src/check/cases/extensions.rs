@@ -11,21 +11,18 @@ pub(super) fn add(suite: &mut Suite) {
     suite.code(
         "7306/5.2.2/unsolicited-response",
         "an Atomic Response with no request outstanding",
-        &[],
+        BadFrame::Unsolicited,
         |t| Ok(t.open()?.send(Frame::untagged(Opcode::AtomicResponse, [0; 12]))),
     );
-    suite.code(
-        "7306/8.2/atomic-unknown-stag",
-        "an atomic on an unknown STag",
-        &[Cause::SOURCE_INVALID_STAG, Cause::SOURCE_NOT_ASSOCIATED, Cause::UNEXPECTED_OPCODE],
-        |t| Ok(t.open()?.send(Frame::atomic(1, UNKNOWN, Atomic::fetch_add(1)))),
-    );
+    suite.code("7306/8.2/atomic-unknown-stag", "an atomic on an unknown STag", BadFrame::AtomicStag, |t| {
+        Ok(t.open()?.send(Frame::atomic(1, UNKNOWN, Atomic::fetch_add(1))))
+    });
     for len in [0, 7, 9] {
         suite.code(
             format!("7306/6.3/immediate-of-{len}"),
             format!("Immediate Data of {len} bytes"),
-            &[],
-            move |t| Ok(t.open()?.send(Frame::immediate(1).resize(Header::UNTAGGED_LEN + len))),
+            BadFrame::ImmediateLength,
+            move |t| Ok(t.open_rping()?.send(Frame::immediate(1).resize(Header::UNTAGGED_LEN + len))),
         );
     }
     suite.as_role(Role::Responder, |suite| {
@@ -36,7 +33,7 @@ pub(super) fn add(suite: &mut Suite) {
 }
 
 fn atomic_agent<'a>(t: &'a mut Trial<'_>) -> Result<Agent<'a>, Stop> {
-    Some(t.agent()?).filter(|agent| agent.has_atomics).ok_or(Stop::Skip("the device has no atomics"))
+    Some(t.agent()?).filter(|agent| agent.has_atomics).ok_or(Stop::skip("the device has no atomics"))
 }
 
 fn expect_original(agent: &mut Agent<'_>, id: u32) -> Result<u64, Stop> {
@@ -109,7 +106,7 @@ fn atomics(suite: &mut Suite) {
             )
         });
     }
-    suite.must(
+    suite.should(
         "7306/5.2.1/ignores-unused",
         "ignores reserved bits, and the compare fields of a FetchAdd",
         |t| {
@@ -130,11 +127,11 @@ fn atomics(suite: &mut Suite) {
         let (at, depth) = (agent.open, u32::from(agent.ird));
         agent.send_all((0..depth).map(|id| Frame::atomic(id, at, Atomic::fetch_add(1))));
         (0..depth).try_for_each(|id| {
-            expect_original(&mut agent, id).and_then(|seen| require(seen == id.into(), id, seen))
+            expect_original(&mut agent, id).and_then(|seen| require(seen == u64::from(id), id, seen))
         })?;
         obeys(&agent, &["msn", "msn-shared"])
     });
-    suite.must("7306/7/read-before-atomic", "does not let a Read see the atomic behind it", |t| {
+    suite.should("7306/7/read-before-atomic", "does not let a Read see the atomic behind it", |t| {
         let mut agent = atomic_agent(t)?;
         exchange(&mut agent, 0)?;
         let at = agent.open;
@@ -149,22 +146,22 @@ fn atomic_errors(suite: &mut Suite) {
     fn add_at(at: RemoteAddress) -> Frame {
         Frame::atomic(1, at, Atomic::fetch_add(1))
     }
-    let faults: [(&str, &str, &[Cause], Make); 4] = [
-        ("8.2/misaligned", "an atomic that is not 8-aligned", &[Cause::STREAM_CATASTROPHIC], |agent| {
+    let faults: [(&str, &str, BadFrame, Make); 4] = [
+        ("8.2/misaligned", "an atomic that is not 8-aligned", BadFrame::Misaligned, |agent| {
             add_at(agent.open + 4)
         }),
-        ("8.2/atomic-bounds", "an atomic past its buffer", &[Cause::SOURCE_BOUNDS], |agent| {
+        ("8.2/atomic-bounds", "an atomic past its buffer", BadFrame::AtomicBounds, |agent| {
             add_at(agent.open + REGION)
         }),
-        ("8.2/atomic-rights", "an atomic on a read-only buffer", &[Cause::ACCESS_RIGHTS], |agent| {
+        ("8.2/atomic-rights", "an atomic on a read-only buffer", BadFrame::AtomicRights, |agent| {
             add_at(agent.read_only)
         }),
-        ("5.2.1/reserved-code", "a reserved atomic operation code", &[], |agent| {
+        ("5.2.1/reserved-code", "a reserved atomic operation code", BadFrame::AtomicCode, |agent| {
             add_at(agent.open).set(Field::AtomicCode, 7)
         }),
     ];
-    for (name, what, causes, make) in faults {
-        suite.fault(format!("7306/{name}"), what, causes, move |t| {
+    for (name, what, fault, make) in faults {
+        suite.fault(format!("7306/{name}"), what, fault, move |t| {
             let mut agent = atomic_agent(t)?;
             let frame = make(&agent);
             Ok(agent.send(frame))
@@ -176,8 +173,9 @@ fn atomic_errors(suite: &mut Suite) {
         |t| {
             let mut agent = atomic_agent(t)?;
             let at = agent.open + 64;
-            agent.send_all([Frame::write(at, [0; 16]), Frame::atomic(1, at + 4, Atomic::fetch_add(!0))]);
-            agent.expect_refusal()?;
+            agent.fill(at, &[0; 16])?;
+            let _ = agent.send(Frame::atomic(1, at + 4, Atomic::fetch_add(!0)));
+            agent.receive();
             done(t.agent()?.expect_memory(at, &[0; 16]))
         },
     );
@@ -188,12 +186,7 @@ fn immediate(suite: &mut Suite) {
     const VALUE: u32 = 0x1234_5678;
     let notice = || Frame::immediate(u64::from(VALUE) << 32 | u64::from(VALUE));
     let expect_notice = |agent: &mut Agent<'_>| {
-        // 2/0/0x06 is that code in Linux siw's reversed bit order.
-        let unknown = |text: &str| text.contains("unexpected opcode") || text.contains("2/0/0x06");
-        let report = agent.report().map_err(|mismatch| match unknown(&mismatch.received) {
-            true => Stop::Skip("the device has no Immediate Data"),
-            false => mismatch.into(),
-        })?;
+        let report = agent.report_unless_refused()?.ok_or(Stop::skip("the device has no Immediate Data"))?;
         require(
             report.immediate == Some(VALUE),
             format_args!("a receive with immediate data {VALUE:#x}"),
@@ -206,9 +199,9 @@ fn immediate(suite: &mut Suite) {
         suite.must(format!("7306/6.3/{name}"), format!("delivers {opcode} after a Write"), move |t| {
             let mut agent = t.agent()?;
             let at = agent.own;
-            agent.send_all([Frame::write(at, [0x42; 100]), notice().set(Field::Opcode, opcode as u64)]);
+            agent.send_all([Frame::write(at, [0x42; 90]), notice().set(Field::Opcode, opcode as u64)]);
             expect_notice(&mut agent)?;
-            done(agent.expect_memory(at, &[0x42; 100]))
+            done(agent.expect_memory(at, &[0x42; 90]))
         });
     }
     suite.must(

@@ -18,11 +18,11 @@ fn pad(suite: &mut Suite) {
         suite.must(
             format!("5044/4.1/takes-pad-{pad}"),
             format!("takes an FPDU with {pad} of pad"),
-            move |t| tolerate(t, |message| message.segments(16 - pad)),
+            move |t| tolerate_send(t, |message| message.segments(16 - pad)),
         );
     }
     suite.must("5044/4.1/ignores-pad", "ignores what is in the pad", |t| {
-        tolerate(t, |message| message.set(Field::Pad, 0xa5).segments(13))
+        tolerate_send(t, |message| message.set(Field::Pad, 0xa5).segments(13))
     });
     suite.as_role(Role::Responder, |suite| {
         for pad in 1..=3 {
@@ -30,7 +30,7 @@ fn pad(suite: &mut Suite) {
                 format!("5044/4.1/sends-pad-{pad}"),
                 format!("sends {pad} of pad, as zeros"),
                 move |t| {
-                    let session = t.open()?;
+                    let session = t.open_rping()?;
                     // A long round first leaves something other than zeros in any buffer that is reused.
                     session.ping()?;
                     session.text = rping::text(32 - pad);
@@ -52,7 +52,7 @@ fn pad(suite: &mut Suite) {
                 .tcp_mss()
                 .ok()
                 .filter(|mss| *mss <= 9000)
-                .ok_or(Stop::Skip("the link's MSS is too large to tell"))?;
+                .ok_or(Stop::skip("the link's MSS is too large to tell"))?;
             let _ = agent.send(Frame::read(SINK, 60_000, source));
             let longest = agent.expect(&[Opcode::ReadResponse])?.longest_ulpdu + 6;
             require(longest <= mss as usize + 40, format_args!("FPDUs of about {mss} bytes at most"), longest)
@@ -63,7 +63,10 @@ fn pad(suite: &mut Suite) {
 fn markers(suite: &mut Suite) {
     suite.must("5044/4.3/sends-markers", "sends markers when asked, the first before its first FPDU", |t| {
         t.config.markers = true;
-        done(t.open()?.ping())
+        let config = t.config.clone();
+        let session = t.connect()?;
+        session.start(&config)?;
+        done(session.ping())
     });
     suite.must(
         "5044/4.3/marker-interval",
@@ -97,8 +100,10 @@ fn markers(suite: &mut Suite) {
         });
     });
     suite.must("5044/4.3/takes-markers", "takes the markers that it asked for, wherever they fall", |t| {
+        let has_rping = t.has_rping();
         let session = t.open_sending_markers()?;
-        done((0..60).try_for_each(|round| session.deliver(session.message().segments(16 - round % 9))))
+        let len = |round: usize| if has_rping { 16 - round % 9 } else { ReadRequest::LEN };
+        done((0..60).try_for_each(|round| session.deliver(session.message().segments(len(round)))))
     });
     suite.must(
         "5044/4.2/ignores-marker-reserved",
@@ -109,18 +114,14 @@ fn markers(suite: &mut Suite) {
             done(session.ping())
         },
     );
-    suite.should("5044/8/bad-marker", "names a wrong marker as such, if it checks them", |t| {
-        let session = t.open_sending_markers()?;
-        session.send_all(vec![Frame::write(NOWHERE, []).set(Field::MarkerFlip, 0x100); 30]);
-        let _ = session.send(Frame::read(SINK, 0, NOWHERE));
-        let answer = session.expect(&[Opcode::ReadResponse, Opcode::Terminate])?;
-        let terminate = Terminate::from_bytes(&answer.payload);
-        require(
-            answer.opcode != Opcode::Terminate || terminate.cause() == Cause::MARKER,
-            Cause::MARKER,
-            terminate,
-        )
-    });
+    suite
+        .should("5044/8/bad-marker", "names a wrong marker as such, if it checks them", |t| {
+            let session = t.open_sending_markers()?;
+            session.send_all(vec![Frame::write(NOWHERE, []).set(Field::MarkerFlip, 0x100); 30]);
+            let _ = session.send(Frame::read(SINK, 0, NOWHERE));
+            reacts(session, BadFrame::Marker)
+        })
+        .grounds = Some(BadFrame::Marker.grounds().into());
 }
 
 fn crc(suite: &mut Suite) {
@@ -138,14 +139,14 @@ fn crc(suite: &mut Suite) {
             format!("refuses an FPDU whose CRC differs by {flip:#x}"),
             move |t| {
                 let _ = damaged(t, flip)?;
-                done(t.latest().expect_refusal())
+                stops(t.latest())
             },
         );
     }
     suite.must("5044/4.4/zero-crc", "does not take a zero CRC to mean that there is none", |t| {
         t.config.crc = true;
         let _ = tamper(t, |message| message.set(Field::Crc, 0))?;
-        done(t.latest().expect_refusal())
+        stops(t.latest())
     });
     for (name, back) in [("payload", 9), ("pad", 5)] {
         suite.must(
@@ -153,26 +154,38 @@ fn crc(suite: &mut Suite) {
             format!("refuses an FPDU with a flipped bit in its {name}"),
             move |t| {
                 t.config.crc = true;
+                // Only a Send can be cut so that it needs a pad.
+                let len = if t.has_rping() || name == "pad" {
+                    t.needs_rping().map(|()| 13)?
+                } else {
+                    ReadRequest::LEN
+                };
                 let session = t.open()?;
-                let frames = session.message().segments(13);
+                let frames = session.message().segments(len);
                 let mut wire = frames.into_iter().map(|frame| session.encode(frame).1).collect::<Vec<_>>();
                 let at = wire[0].len() - back;
                 wire[0][at] ^= 0x10;
                 session.send_bytes(&wire.concat());
-                done(session.expect_refusal())
+                stops(session)
             },
         );
     }
-    suite.should("5044/8/crc-terminate", "reports a bad CRC in a Terminate", move |t| {
-        let _ = damaged(t, 1)?;
-        done(t.latest().expect_terminate(&[Cause::CRC]))
-    });
+    suite
+        .should(
+            "5044/8/crc-terminate",
+            "reports a bad CRC in a Terminate, unless it drops the FPDU in silence",
+            move |t| {
+                let _ = damaged(t, 1)?;
+                reacts(t.latest(), BadFrame::Crc)
+            },
+        )
+        .grounds = Some(BadFrame::Crc.grounds().into());
     suite.must("5044/8/nothing-after-bad-crc", "delivers nothing after a bad CRC", |t| {
         t.config.crc = true;
         let session = t.open()?;
         let frames = [Frame::write(NOWHERE, []).set(Field::CrcFlip, 1), session.message()];
         session.send_all(frames);
-        done(session.expect_refusal())
+        stops(session)
     });
     suite.must(
         "5044/7.1.1/crc-either-side",
@@ -181,19 +194,19 @@ fn crc(suite: &mut Suite) {
             t.config.crc = false;
             let (session, theirs) = t.start()?;
             if !theirs.crc {
-                return Err(Stop::Skip("the peer does not ask for CRCs"));
+                return Err(Stop::skip("the peer does not ask for CRCs"));
             }
             session.ping()?;
             let frame = session.message().set(Field::CrcFlip, 1);
             let _ = session.send(frame);
-            done(session.expect_refusal())
+            stops(session)
         },
     );
     suite.must("5044/4.1/crc-off-unchecked", "does not check the CRC field when CRCs are off", |t| {
         t.config.crc = false;
         let (session, theirs) = t.start()?;
         if theirs.crc {
-            return Err(Stop::Skip("the peer always asks for CRCs"));
+            return Err(Stop::skip("the peer always asks for CRCs"));
         }
         done(session.deliver([session.message().set(Field::Crc, 0xdead_beef)]))
     });
@@ -202,9 +215,9 @@ fn crc(suite: &mut Suite) {
             t.config.crc = true;
             let mut agent = t.agent()?;
             let at = agent.open + 9000;
-            let _ = agent.send(Frame::write(at, [0x11; 64]));
+            agent.fill(at, &[0x11; 64])?;
             let _ = agent.send(Frame::write(at, [0x22; 64]).set(Field::CrcFlip, 1));
-            agent.expect_refusal()?;
+            stops(&mut agent)?;
             done(t.agent()?.expect_memory(at, &[0x11; 64]))
         });
     });
@@ -212,7 +225,7 @@ fn crc(suite: &mut Suite) {
 
 fn splits(suite: &mut Suite) {
     suite.must("5044/6/split-send", "takes a Send that TCP splits, at every position", |t| {
-        let session = t.open()?;
+        let session = t.open_rping()?;
         for cut in 1..40 {
             session.set_split(Split::At(vec![cut]));
             let message = session.message();
@@ -235,12 +248,15 @@ fn splits(suite: &mut Suite) {
         done(session.ping())
     });
     suite.must("5044/6/unaligned", "takes segments that start and end inside FPDUs", |t| {
+        let len = if t.has_rping() { 4 } else { ReadRequest::LEN };
         let session = t.open()?;
         session.set_split(Split::Every(37));
-        done(session.deliver(session.message().segments(4)))
+        done(session.deliver([vec![Frame::write(NOWHERE, [])], session.message().segments(len)].concat()))
     });
     suite.must("5044/5.1/packed", "takes many FPDUs in one TCP segment", |t| {
-        tolerate(t, |message| [vec![Frame::write(NOWHERE, []); 50], vec![message]].concat())
+        let session = t.open()?;
+        session.align_fpdus = false;
+        done(session.deliver([vec![Frame::write(NOWHERE, []); 50], vec![session.message()]].concat()))
     });
     suite.must("5044/6/waits-for-whole-fpdu", "delivers nothing before the FPDU's last byte", |t| {
         let session = t.open()?;
@@ -249,7 +265,7 @@ fn splits(suite: &mut Suite) {
         let message = session.message();
         let (_, wire) = session.encode(message);
         session.send_bytes(&wire[..wire.len() - 1]);
-        session.expect_silence(QUIET)?;
+        stays_quiet(session)?;
         session.send_bytes(&wire[wire.len() - 1..]);
         done(session.confirm())
     });
@@ -259,11 +275,11 @@ fn splits(suite: &mut Suite) {
         let (_, wire) = session.encode(message);
         session.send_bytes(&wire[..wire.len() - 6]);
         session.close();
-        done(session.expect_refusal())
+        stops(session)
     });
     suite.as_role(Role::Responder, |suite| {
         suite.must("5044/6/split-tagged", "takes a tagged segment that TCP splits, at every position", |t| {
-            let session = t.open()?;
+            let session = t.open_rping()?;
             session.text = rping::text(27);
             for cut in 1..48 {
                 let (message, text) = (session.message(), session.text.clone());

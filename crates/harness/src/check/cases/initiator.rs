@@ -1,9 +1,11 @@
 //! What only a client shows: its side of startup, and the memory that it advertises.
 
+use std::time::Instant;
+
 use iwarp_mpa::{Enhanced, Negotiated, RtrSet};
 
 use super::*;
-use crate::{Rtr, Split, StartupField, StartupFrame};
+use crate::{Event, Rtr, Split, StartupField, StartupFrame};
 
 pub(super) fn add(suite: &mut Suite) {
     suite.as_role(Role::Initiator, |suite| {
@@ -39,54 +41,73 @@ fn startup(suite: &mut Suite) {
     });
     suite.must("5044/7.1.2/waits-for-reply", "sends nothing between its Request and the Reply", |t| {
         let (_, reply, _) = hear(t)?;
-        t.latest().expect_silence(QUIET)?;
+        let verdict = says_nothing(t.latest());
         // A rejection, since a close would make it try again.
         t.latest().send_startup(&StartupFrame { reject: true, ..reply });
-        Ok(())
+        verdict
     });
     suite.must("5044/7.1.2/rejected", "sends no FPDU after a rejection", |t| {
         let (_, reply, _) = hear(t)?;
         let session = t.latest();
         session.send_startup(&StartupFrame { reject: true, private_data: b"no".into(), ..reply });
         let event = session.receive_within(QUIET);
-        require(!matches!(event, crate::Event::Fpdu(_)), "a close, or nothing", event)
+        let went_on = matches!(event, Event::Fpdu(_)) && Reaction::of(&event) == Reaction::WentOn;
+        require(!went_on, "a Terminate, a close or nothing", event)
     });
     suite.must("5044/7.1.1/reply-ignores-reserved", "ignores reserved flags in a Reply", |t| {
         works(t, |reply| StartupField::encode(&reply, &[(StartupField::Reserved, 0x7)]), Split::Whole)
     });
-    suite.must(
+    // Entering full operation after a good Reply is only a SHOULD (RFC 5044 7.1.2, rule 3).
+    suite.should(
         "5044/7.1.2/reply-byte-by-byte",
         "waits for the whole of a Reply that comes a byte at a time",
         |t| works(t, |reply| reply.encode(), Split::Every(1)),
     );
     for len in [1, 251, 508] {
-        suite.should(
-            format!("5044/7.1.1/reply-private-data-{len}"),
-            format!("takes a Reply with {len} of private data"),
-            move |t| {
-                works(
-                    t,
-                    |reply| StartupFrame { private_data: vec![0x5a; len], ..reply }.encode(),
-                    Split::Whole,
-                )
-            },
-        );
+        // It may refuse what its application has no room or no use for (RFC 5044 7.1.2, rules 3 and 9).
+        let title = format!("takes a Reply with {len} of private data, or sends nothing more");
+        let case = suite.should(format!("5044/7.1.1/reply-private-data-{len}"), title, move |t| {
+            let (_, reply, settled) = hear(t)?;
+            let session = t.latest();
+            session.send_startup(&StartupFrame { private_data: vec![0x5a; len], ..reply });
+            match session.enter(&settled).and_then(|()| session.begin()) {
+                Ok(()) => done(session.ping()),
+                Err(_) if !session.has_gone_on => Ok(()),
+                Err(mismatch) => Err(mismatch.into()),
+            }
+        });
+        case.dangerous = len == 508;
     }
+    suite.should(
+        "5044/7.1.1/reply-revision-255",
+        "closes on a Reply of revision 255, or works with it",
+        |t| {
+            let (_, reply, settled) = hear(t)?;
+            let session = t.latest();
+            session.send_bytes(&StartupField::encode(&reply, &[(StartupField::Revision, 255)]));
+            match session.enter(&settled).and_then(|()| session.begin()) {
+                Ok(()) => done(session.ping()),
+                Err(mismatch) if session.has_gone_on => Err(mismatch.into()),
+                Err(_) => closes(session),
+            }
+        },
+    );
     let cases = [
         ("reply-bad-key", "a wrong key", StartupField::KeyStart, u64::from_be_bytes(*b"XPA ID R")),
         ("reply-request-key", "a Request's key", StartupField::KeyEnd, u64::from_be_bytes(*b"eq Frame")),
-        ("reply-revision-255", "revision 255", StartupField::Revision, 255),
         ("reply-private-data-513", "513 bytes of private data", StartupField::PrivateLength, 513),
     ];
     for (name, what, field, value) in cases {
-        suite.must(format!("5044/7.1.1/{name}"), format!("closes on a Reply with {what}"), move |t| {
-            let mut bytes = StartupField::encode(&hear(t)?.1, &[(field, value)]);
-            if field == StartupField::PrivateLength {
-                bytes.resize(StartupFrame::HEADER_LEN + 513, 0);
-            }
-            t.latest().send_bytes(&bytes);
-            done(t.latest().expect_close())
-        });
+        suite
+            .must(format!("5044/7.1.1/{name}"), format!("closes on a Reply with {what}"), move |t| {
+                let mut bytes = StartupField::encode(&hear(t)?.1, &[(field, value)]);
+                if field == StartupField::PrivateLength {
+                    bytes.resize(StartupFrame::HEADER_LEN + 513, 0);
+                }
+                t.latest().send_bytes(&bytes);
+                closes(t.latest())
+            })
+            .dangerous = field == StartupField::PrivateLength;
     }
 }
 
@@ -96,7 +117,7 @@ fn reply_with(
     choose: impl FnOnce(Enhanced, Enhanced) -> Result<Enhanced, Stop>,
 ) -> Result<Enhanced, Stop> {
     let (request, reply, settled) = hear(t)?;
-    let word = request.enhanced.zip(reply.enhanced).ok_or(Stop::Skip("the peer does not use revision 2"));
+    let word = request.enhanced.zip(reply.enhanced).ok_or(Stop::skip("the peer does not use revision 2"));
     let word = word.and_then(|(asked, usual)| choose(asked, usual));
     let session = t.latest();
     session.send_startup(&StartupFrame { enhanced: word.as_ref().ok().copied().or(reply.enhanced), ..reply });
@@ -111,10 +132,25 @@ fn works_with(t: &mut Trial<'_>, word: Enhanced) -> Step {
     done(session.ping())
 }
 
+/// An initiator that can do what the Reply asks after all just goes on. One that cannot must give `cause`.
+/// Its application may close for reasons of its own (RFC 6581 9.1), and a reset may overtake a Terminate.
+fn terminates_or_copes(peer: &mut Peer, cause: Cause) -> Step {
+    let event = peer.receive_within(peer.deadline().duration_since(Instant::now()));
+    let mismatch = Mismatch::new(format_args!("a Terminate for {cause}"), &event);
+    match Reaction::of(&event) {
+        Reaction::Terminate(given) if given.canonical() == cause => Ok(()),
+        Reaction::WentOn if event.segment().is_some() => Ok(()),
+        Reaction::Closed | Reaction::Reset => Err(Stop::should(mismatch)),
+        _ => Err(mismatch.into()),
+    }
+}
+
 fn negotiation(suite: &mut Suite) {
-    const NO_RTR: Stop = Stop::Skip("the peer does not use the peer-to-peer model");
+    fn no_rtr() -> Stop {
+        Stop::skip("the peer does not use the peer-to-peer model")
+    }
     suite.must("6581/9.2/sends-rtr", "sends the RTR that the Reply names, before anything else", |t| {
-        let word = reply_with(t, |asked, usual| if asked.peer_to_peer { Ok(usual) } else { Err(NO_RTR) })?;
+        let word = reply_with(t, |asked, usual| if asked.peer_to_peer { Ok(usual) } else { Err(no_rtr()) })?;
         works_with(t, word)
     });
     suite.must(
@@ -128,31 +164,19 @@ fn negotiation(suite: &mut Suite) {
                     .take(1)
                     .collect();
                 match asked.peer_to_peer {
-                    true if rtr == RtrSet::NONE => Err(Stop::Skip("the peer offers every RTR type")),
+                    true if rtr == RtrSet::NONE => Err(Stop::skip("the peer offers every RTR type")),
                     true => Ok(Enhanced { rtr, ..usual }),
-                    false => Err(NO_RTR),
+                    false => Err(no_rtr()),
                 }
             })?;
-            done(t.latest().expect_terminate(&[Cause::NO_MATCHING_RTR]))
+            terminates_or_copes(t.latest(), Cause::NO_MATCHING_RTR)
         },
     );
     suite.must("6581/9.1/insufficient-ird", "terminates if it cannot meet the Reply's ORD", |t| {
-        let word = reply_with(t, |_, usual| Ok(Enhanced { ord: 0x3ffe, ..usual }))?;
-        // A peer that can serve 16,382 Reads at once just goes on.
-        let event = t.latest().receive_within(Duration::from_secs(2));
-        match event.segment().filter(|_| event.opcode() == Some(crate::Opcode::Terminate)) {
-            Some(segment) => {
-                let terminate = Terminate::from_bytes(segment.payload);
-                require(terminate.cause() == Cause::INSUFFICIENT_IRD, Cause::INSUFFICIENT_IRD, terminate)
-            }
-            None => require(
-                event.segment().is_some(),
-                format_args!("a Terminate, or an IRD of {}", word.ord),
-                event,
-            ),
-        }
+        reply_with(t, |_, usual| Ok(Enhanced { ord: 0x3ffe, ..usual }))?;
+        terminates_or_copes(t.latest(), Cause::INSUFFICIENT_IRD)
     });
-    suite.must("6581/9.1/larger-ird", "takes a Reply whose IRD is above its ORD", |t| {
+    suite.should("6581/9.1/larger-ird", "takes a Reply whose IRD is above its ORD", |t| {
         let word = reply_with(t, |_, usual| Ok(Enhanced { ird: 100, ..usual }))?;
         works_with(t, word)
     });
@@ -166,7 +190,7 @@ fn negotiation(suite: &mut Suite) {
 
 fn memory(suite: &mut Suite) {
     suite.must("5040/5.2.1/reads-part", "serves a Read of part of a buffer", |t| {
-        let session = t.open()?;
+        let session = t.open_rping()?;
         let (source, len) = session.source;
         let whole = session.read(source, len)?;
         let part = session.read(source + 3, len.saturating_sub(5))?;
@@ -179,15 +203,15 @@ fn memory(suite: &mut Suite) {
     suite.fault(
         "5040/7.2/source-past-advert",
         "a Read past the end of its buffer",
-        &[Cause::SOURCE_BOUNDS],
+        BadFrame::SourceBounds,
         |t| {
-            let session = t.open()?;
+            let session = t.open_rping()?;
             let (source, len) = session.source;
             Ok(session.send(Frame::read(SINK, len.saturating_add(1), source)))
         },
     );
-    suite.fault("5041/7.1/write-past-advert", "a Write past the end of its buffer", &[Cause::BOUNDS], |t| {
-        let _ = tamper(t, |message| message)?;
+    suite.fault("5041/7.1/write-past-advert", "a Write past the end of its buffer", BadFrame::Bounds, |t| {
+        let _ = tamper_send(t, |message| message)?;
         let session = t.latest();
         let (sink, len) = session.expect_advert()?;
         Ok(session.send(Frame::write(sink + u64::from(len).saturating_sub(4), [0; 8])))

@@ -1,9 +1,14 @@
 //! The cases, a module for each RFC's share, and what they have in common.
+//!
+//! A MUST needs a sentence of an RFC that binds the far end, and every reaction that the RFCs allow
+//! passes. What an RFC describes without a keyword is a SHOULD.
 
 mod ddp;
+mod edges;
 mod extensions;
 mod framing;
 mod initiator;
+mod judge;
 mod rdmap;
 mod responder;
 
@@ -12,14 +17,18 @@ use std::time::Duration;
 
 use iwarp_ddp::Header;
 
+use self::judge::*;
 use super::trial::{Stop, Trial};
 use super::{Case, Level};
+use crate::lawful::{BadFrame, Reaction};
 use crate::{Cause, Frame, Mismatch, Peer, ReadRequest, RemoteAddress, Role, Stag, Terminate};
 
 /// An address that no peer has handed out.
 const UNKNOWN: RemoteAddress = RemoteAddress::new(Stag(0x7ead_be01), 0x4000);
 /// A sink for Reads.
 const SINK: RemoteAddress = RemoteAddress::new(Stag(0x0bad_ca01), 0x8000);
+/// A step in MSNs that is longer than any queue, shared ones included.
+const FAR_AHEAD: u32 = 10_000_000;
 /// How long something must fail to happen.
 const QUIET: Duration = Duration::from_millis(200);
 
@@ -27,7 +36,9 @@ type Step = Result<(), Stop>;
 
 pub(super) fn all() -> Vec<Case> {
     let mut suite = Suite { cases: Vec::new(), role: None };
-    for add in [framing::add, responder::add, initiator::add, ddp::add, rdmap::add, extensions::add] {
+    for add in
+        [framing::add, responder::add, initiator::add, ddp::add, rdmap::add, extensions::add, edges::add]
+    {
         add(&mut suite);
     }
     suite.cases.sort_by_cached_key(|case| {
@@ -52,20 +63,10 @@ struct Suite {
 }
 
 impl Suite {
-    fn add(
-        &mut self,
-        level: Level,
-        id: impl Display,
-        title: impl Display,
-        script: impl Fn(&mut Trial<'_>) -> Step + Send + Sync + 'static,
-    ) {
-        self.cases.push(Case {
-            id: id.to_string(),
-            title: title.to_string(),
-            level,
-            role: self.role,
-            script: Box::new(script),
-        });
+    fn add(&mut self, mut case: Case) -> &mut Case {
+        case.role = self.role;
+        self.cases.push(case);
+        self.cases.last_mut().expect("a case was just added")
     }
 
     fn must(
@@ -73,8 +74,8 @@ impl Suite {
         id: impl Display,
         title: impl Display,
         script: impl Fn(&mut Trial<'_>) -> Step + Send + Sync + 'static,
-    ) {
-        self.add(Level::Must, id, title, script);
+    ) -> &mut Case {
+        self.add(Case::new(Level::Must, id, title, script))
     }
 
     fn should(
@@ -82,8 +83,8 @@ impl Suite {
         id: impl Display,
         title: impl Display,
         script: impl Fn(&mut Trial<'_>) -> Step + Send + Sync + 'static,
-    ) {
-        self.add(Level::Should, id, title, script);
+    ) -> &mut Case {
+        self.add(Case::new(Level::Should, id, title, script))
     }
 
     /// Adds cases that need the far end in one role. The agent is always the responder.
@@ -93,22 +94,21 @@ impl Suite {
         self.role = None;
     }
 
-    /// Adds two cases for a fault that `provoke` commits in the frame that it returns: the Terminate's
-    /// code, which is a MUST, and its attached headers, which are a SHOULD.
+    /// Adds two cases for a `fault` that `provoke` commits in the frame that it returns: the far end's
+    /// reaction, and the headers that its Terminate attaches.
     fn fault(
         &mut self,
         id: impl Display,
         what: impl Display,
-        causes: &'static [Cause],
+        fault: BadFrame,
         provoke: impl Fn(&mut Trial<'_>) -> Result<Frame, Stop> + Clone + Send + Sync + 'static,
     ) {
-        self.code(&id, &what, causes, provoke.clone());
+        self.code(&id, &what, fault, provoke.clone());
         self.should(format!("{id}-headers"), format!("attaches the headers of {what}"), move |t| {
             let frame = provoke(t)?;
-            let terminate =
-                t.latest().expect_terminate(&[]).map_err(|_| Stop::Skip("the peer sent no Terminate"))?;
-            attached(&terminate, &frame)
-        });
+            attached(&its_terminate(t.latest())?, &frame)
+        })
+        .grounds = Some("Figure 10 of RFC 5040 4.8 says which headers a Terminate SHOULD carry".into());
     }
 
     /// The first case of [`fault`](Self::fault) alone.
@@ -116,21 +116,34 @@ impl Suite {
         &mut self,
         id: impl Display,
         what: impl Display,
-        causes: &'static [Cause],
+        fault: BadFrame,
         provoke: impl Fn(&mut Trial<'_>) -> Result<Frame, Stop> + Send + Sync + 'static,
     ) {
-        self.must(id, format!("terminates on {what}"), move |t| {
+        let case = Case::new(fault.refusal(), id, format!("refuses {what}, with a Terminate"), move |t| {
             let _ = provoke(t)?;
-            done(t.latest().expect_terminate(causes))
+            reacts(t.latest(), fault)
         });
+        self.add(case).grounds = Some(fault.grounds().into());
     }
 }
 
-/// Opens a connection, and sends the Send that is due with some change to it.
+/// Opens a connection, and sends the message that is due with some change to it.
 fn tamper(t: &mut Trial<'_>, change: impl FnOnce(Frame) -> Frame) -> Result<Frame, Stop> {
     let session = t.open()?;
     let frame = change(session.message());
     Ok(session.send(frame))
+}
+
+/// Like [`tamper`], for a change that means something only to a Send.
+fn tamper_send(t: &mut Trial<'_>, change: impl FnOnce(Frame) -> Frame) -> Result<Frame, Stop> {
+    t.needs_rping()?;
+    tamper(t, change)
+}
+
+/// Like [`tolerate`], for a change that means something only to a Send.
+fn tolerate_send(t: &mut Trial<'_>, change: impl FnOnce(Frame) -> Vec<Frame>) -> Step {
+    t.needs_rping()?;
+    tolerate(t, change)
 }
 
 /// Like [`tamper`], for a change that the far end must take in its stride.
@@ -141,47 +154,20 @@ fn tolerate(t: &mut Trial<'_>, change: impl FnOnce(Frame) -> Vec<Frame>) -> Step
 
 /// Opens a connection to a server, and has it ask for a Read.
 fn pending_read(t: &mut Trial<'_>) -> Result<(ReadRequest, Vec<u8>), Stop> {
-    let _ = tamper(t, |message| message)?;
+    let _ = tamper_send(t, |message| message)?;
     Ok((t.latest().expect_read()?, t.latest().text.clone()))
 }
 
+/// An offset for an STag that we made up. An unknown service may have a buffer under that STag, which
+/// must come to no harm.
+fn stray_offset(t: &Trial<'_>) -> u64 {
+    if t.has_rping() { 0 } else { 0x7ead << 48 }
+}
+
 fn done<T>(result: Result<T, Mismatch>) -> Step {
-    result.map(drop).map_err(Stop::Fail)
+    result.map(drop).map_err(Stop::from)
 }
 
 fn require(holds: bool, expected: impl Display, received: impl Display) -> Step {
     done(Mismatch::unless(holds, expected, received))
-}
-
-/// The far end's frames so far must not have broken any of these rules of the decoder's.
-fn obeys(peer: &Peer, rules: &[&str]) -> Step {
-    let broken = peer.violations().iter().find(|violation| rules.contains(&violation.id));
-    broken.map_or(Ok(()), |violation| require(false, "frames that follow the rule", violation))
-}
-
-/// RFC 5040 4.8, Figure 10. Only a protection error calls for the Read Request.
-fn attached(terminate: &Terminate, frame: &Frame) -> Step {
-    let (header, len) = (Header::parse(frame.ulpdu()), frame.ulpdu().len());
-    let show = |header: Option<Header>| {
-        header.map_or("none".into(), |header| Frame::raw(&*header.encode()).to_string())
-    };
-    require(
-        terminate.header() == header,
-        format_args!("the header of {}", show(header)),
-        show(terminate.header()),
-    )?;
-    let stated = terminate.segment_len().map(usize::from);
-    require(
-        stated == Some(len),
-        format_args!("segment length {len}"),
-        stated.map_or("none".into(), |len| len.to_string()),
-    )?;
-    let is_read =
-        frame.get(crate::Field::Opcode) == Some(1) && matches!(terminate.cause().numbers(), (0, 1, _));
-    let request = frame.ulpdu().get(Header::UNTAGGED_LEN..).and_then(ReadRequest::parse);
-    require(
-        !is_read || terminate.read_request() == request,
-        format_args!("{request:?}"),
-        format_args!("{:?}", terminate.read_request()),
-    )
 }

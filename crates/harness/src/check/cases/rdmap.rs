@@ -7,16 +7,6 @@ use crate::check::agent::{Agent, DEPTH, REGION, pattern, same_bytes};
 use crate::expect::NOWHERE;
 use crate::{Event, Field, Opcode};
 
-const BAD_SOURCE: &[Cause] = &[Cause::SOURCE_INVALID_STAG, Cause::SOURCE_NOT_ASSOCIATED];
-const SOURCE_WRAP: &[Cause] = &[Cause::SOURCE_OFFSET_WRAP, Cause::SOURCE_BOUNDS];
-/// Code 9 stands under two types, and the checks of section 7.2 also fit the general codes.
-const NO_INVALIDATION: &[Cause] = &[
-    Cause::CANNOT_INVALIDATE,
-    Cause::OPERATION_CANNOT_INVALIDATE,
-    Cause::SOURCE_INVALID_STAG,
-    Cause::SOURCE_NOT_ASSOCIATED,
-];
-
 pub(super) fn add(suite: &mut Suite) {
     header(suite);
     reads(suite);
@@ -27,6 +17,7 @@ pub(super) fn add(suite: &mut Suite) {
         sends(suite);
         ordering(suite);
     });
+    unknown_invalidations(suite);
 }
 
 fn header(suite: &mut Suite) {
@@ -52,53 +43,57 @@ fn header(suite: &mut Suite) {
         tolerate(t, |message| vec![message.set(Field::RdmapReserved, 3)])
     });
     suite.must("5040/4.1/ignores-invalidate-stag", "ignores the Invalidate STag of a plain Send", |t| {
-        tolerate(t, |message| vec![message.set(Field::Stag, UNKNOWN.stag.0.into())])
+        tolerate_send(t, |message| vec![message.set(Field::Stag, UNKNOWN.stag.0.into())])
     });
     suite.must("5040/5.3/solicited", "takes a Send with Solicited Event", |t| {
-        tolerate(t, |message| vec![message.set(Field::Opcode, Opcode::SendSolicited as u64)])
+        tolerate_send(t, |message| vec![message.set(Field::Opcode, Opcode::SendSolicited as u64)])
     });
     // Version 0 is the RDMA Consortium's, and valid for a peer that speaks it.
     for version in [2, 3] {
         suite.fault(
             format!("5040/7.2/version-{version}"),
-            format!("RDMAP version {version} in a Send"),
-            &[Cause::RDMAP_VERSION],
+            format!("RDMAP version {version} in an untagged message"),
+            BadFrame::RdmapVersion,
             move |t| tamper(t, |message| message.set(Field::RdmapVersion, version)),
         );
     }
     suite.code(
         "5040/7.2/version-in-read",
         "RDMAP version 2 in a Read Request",
-        &[Cause::RDMAP_VERSION],
+        BadFrame::RdmapVersion,
         |t| Ok(t.open()?.send(Frame::read(SINK, 0, NOWHERE).set(Field::RdmapVersion, 2))),
     );
-    suite.code("5040/7.2/version-in-write", "RDMAP version 2 in a Write", &[Cause::RDMAP_VERSION], |t| {
+    suite.code("5040/7.2/version-in-write", "RDMAP version 2 in a Write", BadFrame::RdmapVersion, |t| {
         Ok(t.open()?.send(Frame::write(NOWHERE, []).set(Field::RdmapVersion, 2)))
     });
     for opcode in 12..16 {
         let (id, what) = (format!("5040/7.2/opcode-{opcode}"), format!("reserved opcode {opcode}"));
         let provoke = move |t: &mut Trial<'_>| tamper(t, |message| message.set(Field::Opcode, opcode));
         if opcode == 15 {
-            suite.fault(id, what, &[Cause::UNEXPECTED_OPCODE], provoke)
+            suite.fault(id, what, BadFrame::Opcode, provoke)
         } else {
-            suite.code(id, what, &[Cause::UNEXPECTED_OPCODE], provoke)
+            suite.code(id, what, BadFrame::Opcode, provoke)
         }
     }
-    // The RFC names no code for an opcode in the wrong buffer, so any Terminate will do.
     type Misfit = fn(Frame) -> Frame;
     let misfits: [(&str, &str, Misfit); 7] = [
         ("untagged-write", "an untagged Write", |message| message.set(Field::Opcode, 0)),
         ("untagged-response", "an untagged Read Response", |message| message.set(Field::Opcode, 2)),
-        ("tagged-send", "a tagged Send", |_| Frame::write(NOWHERE, [0; 16]).set(Field::Opcode, 3)),
-        ("tagged-read", "a tagged Read Request", |_| Frame::write(NOWHERE, [0; 32]).set(Field::Opcode, 1)),
-        ("send-on-queue-1", "a Send on the queue for Reads", |message| message.set(Field::Queue, 1)),
-        ("send-on-queue-2", "a Send on the queue for Terminates", |message| message.set(Field::Queue, 2)),
+        ("tagged-send", "a tagged Send", |_| Frame::write(UNKNOWN, [0; 16]).set(Field::Opcode, 3)),
+        ("tagged-read", "a tagged Read Request", |_| Frame::write(UNKNOWN, [0; 32]).set(Field::Opcode, 1)),
+        ("send-on-queue-1", "a Send on the queue for Reads", |_| Frame::send([0; 16]).set(Field::Queue, 1)),
+        ("send-on-queue-2", "a Send on the queue for Terminates", |_| {
+            Frame::send([0; 16]).set(Field::Queue, 2)
+        }),
         ("read-on-queue-0", "a Read Request on the queue for Sends", |_| {
             Frame::read(SINK, 0, NOWHERE).set(Field::Queue, 0)
         }),
     ];
     for (name, what, change) in misfits {
-        suite.code(format!("5040/4.1/{name}"), what, &[], move |t| tamper(t, change));
+        suite.code(format!("5040/4.1/{name}"), what, BadFrame::Misplaced, move |t| {
+            // An unknown service might take what lands in one of its receives for a command.
+            if name == "read-on-queue-0" { tamper_send(t, change) } else { tamper(t, change) }
+        });
     }
 }
 
@@ -143,28 +138,25 @@ fn reads(suite: &mut Suite) {
         suite.fault(
             format!("5040/7.2/source-stag-{name}"),
             format!("a Read from STag {stag}"),
-            BAD_SOURCE,
-            move |t| Ok(t.open()?.send(Frame::read(SINK, 8, RemoteAddress::new(stag, 0)))),
+            BadFrame::SourceStag,
+            move |t| {
+                let source = RemoteAddress::new(stag, stray_offset(t));
+                Ok(t.open()?.send(Frame::read(SINK, 8, source)))
+            },
         );
     }
     for (name, len) in [("short", 24), ("long", 32)] {
-        suite.must(
+        suite.code(
             format!("5040/4.4/{name}-request"),
-            format!("refuses a Read Request of {len} bytes"),
-            move |t| {
-                let session = t.open()?;
-                session.send_all([
-                    Frame::read(SINK, 0, NOWHERE).resize(Header::UNTAGGED_LEN + len),
-                    Frame::write(NOWHERE, []),
-                ]);
-                done(session.expect_refusal())
-            },
+            format!("a Read Request of {len} bytes"),
+            BadFrame::RequestLength,
+            move |t| Ok(t.open()?.send(Frame::read(SINK, 0, NOWHERE).resize(Header::UNTAGGED_LEN + len))),
         );
     }
     suite.code(
         "5040/5.2.2/unsolicited-response",
         "a Read Response to an unknown STag, with no Read outstanding",
-        &[],
+        BadFrame::Unsolicited,
         |t| Ok(t.open()?.send(Frame::read_response(UNKNOWN, [0; 8]))),
     );
 }
@@ -173,7 +165,7 @@ fn terminate(suite: &mut Suite) {
     type Provoke = fn(Frame) -> Frame;
     let layers: [(&str, Provoke); 3] = [
         ("rdmap", |_| Frame::read(SINK, 8, UNKNOWN)),
-        ("ddp", |message| message.set(Field::Msn, 1000)),
+        ("ddp", |message| message.set(Field::Msn, FAR_AHEAD.into())),
         ("mpa", |message| message.set(Field::CrcFlip, 1)),
     ];
     for (layer, provoke) in layers {
@@ -183,14 +175,14 @@ fn terminate(suite: &mut Suite) {
             move |t| {
                 t.config.crc = true;
                 let _ = tamper(t, provoke)?;
-                t.latest().expect_terminate(&[]).map_err(|_| Stop::Skip("the peer sent no Terminate"))?;
+                its_terminate(t.latest())?;
                 obeys(t.latest(), &["terminate-format", "terminate-bit-order", "terminate-code"])
             },
         );
     }
     suite.must("5040/5.4/terminate-queue", "sends its Terminate on queue 2, with MSN 1", |t| {
         let _ = t.open()?.send(Frame::write(UNKNOWN, [0; 8]));
-        let target = t.latest().expect(&[Opcode::Terminate])?.header.target;
+        let target = t.latest().expect(&[Opcode::Terminate]).map_err(|_| no_terminate())?.header.target;
         require(
             matches!(target, Target::Untagged { queue: 2, msn: 1, .. }),
             "queue 2 and MSN 1",
@@ -201,20 +193,30 @@ fn terminate(suite: &mut Suite) {
         let session = t.open()?;
         let frames = [Frame::write(UNKNOWN, [0; 8]), session.message().set(Field::Opcode, 15)];
         session.send_all(frames);
-        done(session.expect_terminate(&[Cause::INVALID_STAG, Cause::STAG_NOT_ASSOCIATED]))
+        let terminate = its_terminate(session)?;
+        let blames_second = match terminate.header() {
+            Some(header) => !header.is_tagged() && header.ulp_control & 0xf == 15,
+            None => terminate.cause() == Cause::UNEXPECTED_OPCODE,
+        };
+        require(
+            !blames_second,
+            "a Terminate for the Write",
+            format_args!("one for the next message: {terminate}"),
+        )
     });
     suite.must("5040/5.4/nothing-after-terminate", "sends nothing after its Terminate", |t| {
         let session = t.open()?;
         let _ = session.send(Frame::write(UNKNOWN, [0; 8]));
-        session.expect_terminate(&[])?;
+        its_terminate(session)?;
         session.send_all([Frame::read(SINK, 0, NOWHERE), Frame::write(UNKNOWN, [0; 8])]);
         session.close();
-        done(session.expect_close())
+        let event = session.receive();
+        require(matches!(event, Event::Closed | Event::Reset | Event::Silence), "no further message", event)
     });
     suite.should("5040/6.2.1/graceful-after-terminate", "closes gracefully after its Terminate", |t| {
         let session = t.open()?;
         let _ = session.send(Frame::write(UNKNOWN, [0; 8]));
-        session.expect_terminate(&[])?;
+        its_terminate(session)?;
         session.close();
         let event = session.receive();
         require(event == Event::Closed, Event::Closed, event)
@@ -236,9 +238,9 @@ fn terminate(suite: &mut Suite) {
         ("reserved-bits", "with reserved bits set", Terminate::from_bytes(&[0x20, 0x02, 0x1f, 0xff])),
     ];
     for (name, what, body) in bodies {
-        suite.must(
+        suite.should(
             format!("5040/5.4/takes-terminate-{name}"),
-            format!("takes a Terminate {what}, and does not object"),
+            format!("takes a Terminate {what}, and closes without objecting"),
             move |t| {
                 let session = t.open()?;
                 let _ = session.send(Frame::untagged(Opcode::Terminate, body.as_bytes()));
@@ -258,14 +260,14 @@ fn teardown(suite: &mut Suite) {
         require(event == Event::Closed, Event::Closed, event)
     });
     suite.must("5040/6.2/close-inside-message", "delivers nothing of a Send that a close cuts short", |t| {
-        let _ = tamper(t, |message| message.segments(8).remove(0))?;
+        let _ = tamper_send(t, |message| message.segments(8).remove(0))?;
         t.latest().close();
-        done(t.latest().expect_refusal())
+        stops(t.latest())
     });
     // Whether it is still serving is checked after every case.
-    suite.must("5040/6.2/survives-reset", "outlives a reset in the middle of a round", |t| {
+    suite.should("5040/6.2/survives-reset", "outlives a reset in the middle of a round", |t| {
         let _ = tamper(t, |message| message)?;
-        t.latest().expect(&[Opcode::ReadRequest, Opcode::Send])?;
+        t.latest().expect(&[Opcode::ReadRequest, Opcode::Send, Opcode::ReadResponse])?;
         t.latest().reset_on_drop();
         Ok(())
     });
@@ -276,10 +278,11 @@ fn teardown(suite: &mut Suite) {
             done(t.latest().expect_refusal())
         });
         suite.must("5040/6.2.1/error-stays-local", "keeps one connection's error from another", |t| {
-            let mut first = t.detached()?;
-            let _ = t.open()?.send(Frame::write(UNKNOWN, [0; 8]));
-            t.latest().expect_refusal()?;
-            done(first.ping())
+            t.open()?;
+            let second = t.open().map_err(|_| Stop::skip("the peer serves one connection at a time"))?;
+            let _ = second.send(Frame::write(UNKNOWN, [0; 8]));
+            reaction(second);
+            done(t.first().ping())
         });
     });
 }
@@ -304,11 +307,11 @@ fn agent_reads(suite: &mut Suite) {
         }))
     });
     suite.must("5040/6.1/keeps-ord", "has no more Reads outstanding than this side's IRD", |t| {
-        if t.config.revision < 2 {
-            return Err(Stop::Skip("revision 1 does not negotiate depths"));
-        }
         t.config.ird = 2;
         let mut agent = t.agent()?;
+        if !agent.is_enhanced {
+            return Err(Stop::skip("revision 1 does not negotiate depths"));
+        }
         let _ = agent.send(Frame::send("!read"));
         let mut waiting = vec![agent.expect_read_request()?];
         while let Some(request) =
@@ -326,34 +329,40 @@ fn agent_reads(suite: &mut Suite) {
         done(agent.report())
     });
     type Pick = fn(&Agent<'_>) -> (RemoteAddress, u32);
-    let faults: [(&str, &str, &[Cause], Pick); 6] = [
-        ("5040/7.2/source-past-end", "a Read that ends past its buffer", &[Cause::SOURCE_BOUNDS], |agent| {
+    let faults: [(&str, &str, BadFrame, Pick); 6] = [
+        ("5040/7.2/source-past-end", "a Read that ends past its buffer", BadFrame::SourceBounds, |agent| {
             (agent.open + (REGION - 7), 8)
         }),
-        ("5040/7.2/source-before-start", "a Read that starts before its buffer", SOURCE_WRAP, |agent| {
-            (agent.open + u64::MAX, 8)
-        }),
+        (
+            "5040/7.2/source-before-start",
+            "a Read that starts before its buffer",
+            BadFrame::SourceWrap,
+            |agent| (agent.open + u64::MAX, 8),
+        ),
         (
             "5040/7.2/source-longest",
             "a Read of 2^32 - 1 bytes from a small buffer",
-            &[Cause::SOURCE_BOUNDS],
+            BadFrame::SourceBounds,
             |agent| (agent.open, u32::MAX),
         ),
-        ("5040/7.2/source-wrap", "a Read whose offset wraps", SOURCE_WRAP, |agent| {
+        ("5040/7.2/source-wrap", "a Read whose offset wraps", BadFrame::SourceWrap, |agent| {
             (RemoteAddress::new(agent.open.stag, u64::MAX - 3), 8)
         }),
         (
             "5042/6.3.5/source-write-only",
             "a Read from a buffer without read access",
-            &[Cause::ACCESS_RIGHTS],
+            BadFrame::SourceRights,
             |agent| (agent.write_only, 8),
         ),
-        ("5040/8.1.1/source-other-domain", "a Read from another protection domain", BAD_SOURCE, |agent| {
-            (agent.foreign, 8)
-        }),
+        (
+            "5040/8.1.1/source-other-domain",
+            "a Read from another protection domain",
+            BadFrame::SourceStag,
+            |agent| (agent.foreign, 8),
+        ),
     ];
-    for (id, what, causes, pick) in faults {
-        suite.fault(id, what, causes, move |t| {
+    for (id, what, fault, pick) in faults {
+        suite.fault(id, what, fault, move |t| {
             let mut agent = t.agent()?;
             let (source, len) = pick(&agent);
             Ok(agent.send(Frame::read(SINK, len, source)))
@@ -373,50 +382,47 @@ fn sends(suite: &mut Suite) {
     {
         suite.must(
             format!("5040/5.3/{name}"),
-            format!("reports the STag of a {opcode}, and no longer honours it"),
+            format!("no longer honours the STag of a {opcode}"),
             move |t| {
                 let mut agent = t.agent()?;
                 let (at, alone) = (agent.disposable(), agent.window.is_some());
                 let _ = agent
                     .send(Frame::send_with_invalidate("done", at.stag).set(Field::Opcode, opcode as u64));
-                let report = agent.report().map_err(|mismatch| match alone {
-                    false if mismatch.received.starts_with("Terminate") => {
-                        Stop::Skip("the device invalidates no region, and has no windows")
-                    }
-                    _ => mismatch.into(),
-                })?;
-                require(
-                    report.invalidated == Some(at.stag),
-                    format_args!("a completion that names {}", at.stag),
-                    format_args!("{report:?}"),
-                )?;
+                match agent.report_unless_refused()? {
+                    Some(_) => {}
+                    None if alone => require(false, "the Send to be delivered", "the end of the connection")?,
+                    None => return Err(Stop::skip("the device invalidates no region, and has no windows")),
+                }
                 let _ = agent.send(Frame::write(at, [0; 8]));
-                done(agent.expect_terminate(&[Cause::INVALID_STAG]))
+                reacts(&mut agent, BadFrame::Stag)
             },
         );
     }
     suite.code(
         "5040/5.3/invalidate-other-domain",
         "a Send that invalidates in another protection domain",
-        NO_INVALIDATION,
+        BadFrame::Invalidate,
         |t| {
             let mut agent = t.agent()?;
             let stag = agent.foreign.stag;
             Ok(agent.send(Frame::send_with_invalidate("", stag)))
         },
     );
-    suite.code(
+    suite.must(
         "5040/8.1.1/invalidate-shared",
-        "a Send that invalidates an STag that two connections use",
-        NO_INVALIDATION,
+        "lets no peer invalidate an STag that two connections use",
         |t| {
             let shared = t.agent()?.own;
             let mut second = t.agent()?;
-            second.read(shared, 8).map_err(|_| Stop::Skip("the device does not share the STag"))?;
-            Ok(second.send(Frame::send_with_invalidate("", shared.stag)))
+            second.read(shared, 8).map_err(|_| Stop::skip("the device does not share the STag"))?;
+            let _ = second.send(Frame::send_with_invalidate("", shared.stag));
+            second.receive();
+            done(t.first().read(shared, 8))
         },
     );
-    suite.role = None;
+}
+
+fn unknown_invalidations(suite: &mut Suite) {
     for (name, opcode) in [
         ("invalidate-unknown", Opcode::SendInvalidate),
         ("solicited-invalidate-unknown", Opcode::SendSolicitedInvalidate),
@@ -424,15 +430,14 @@ fn sends(suite: &mut Suite) {
         suite.fault(
             format!("5040/5.3/{name}"),
             format!("a {opcode} for an unknown STag"),
-            NO_INVALIDATION,
+            BadFrame::Invalidate,
             move |t| {
-                tamper(t, |message| {
+                tamper_send(t, |message| {
                     message.set(Field::Opcode, opcode as u64).set(Field::Stag, UNKNOWN.stag.0.into())
                 })
             },
         );
     }
-    suite.role = Some(Role::Responder);
 }
 
 fn ordering(suite: &mut Suite) {
@@ -444,7 +449,8 @@ fn ordering(suite: &mut Suite) {
     suite.must("5040/5.5/read-sees-write", "lets a Read see the Write before it", |t| {
         let mut agent = t.agent()?;
         let at = agent.own;
-        agent.send_all([Frame::write(at, [0x77; 900]), Frame::read(SINK, 900, at)]);
+        let write = Frame::write(at, [0x77; 900]).segments(agent.segment_len());
+        agent.send_all([write, vec![Frame::read(SINK, 900, at)]].concat());
         done(same_bytes(&[0x77; 900], &agent.expect_read_response(SINK, 900)?))
     });
     suite.must("5040/5.1/write-not-delivered", "uses no receive for a Write", |t| {
@@ -453,11 +459,12 @@ fn ordering(suite: &mut Suite) {
         agent.send_all([Frame::write(at, [1; 8]), Frame::send("after")]);
         done(agent.expect_received(b"after"))
     });
-    suite.must("5040/5.5/fence", "holds a fenced Send until its Read has been answered", |t| {
+    // RFC 5040 leaves fencing to the upper layer. The flag that does it is the verbs'.
+    suite.should("5040/5.5/fence", "holds a fenced Send until its Read has been answered", |t| {
         let mut agent = t.agent()?;
         let _ = agent.send(Frame::send("!fence"));
         let request = agent.expect_read_request()?;
-        agent.expect_silence(QUIET)?;
+        stays_quiet(&mut agent)?;
         agent.serve(&request, &[0; 8]);
         done(agent.report())
     });
@@ -468,7 +475,7 @@ fn ordering(suite: &mut Suite) {
             let (request, text) = pending_read(t)?;
             let (session, mut segments) = (t.latest(), Frame::read_response(request.sink, text).segments(48));
             let _ = session.send(segments.remove(0));
-            session.expect_silence(QUIET)?;
+            stays_quiet(session)?;
             session.send_all(segments);
             done(session.expect_echo())
         },

@@ -1,4 +1,7 @@
 //! Connection startup, with the far end as the responder (RFC 5044 7, RFC 6581).
+//!
+//! Some kernels do not survive a connection that ends during startup. So unless a case is marked as
+//! dangerous, it leaves the closing to the peer or sees startup through, whatever it judges.
 
 use iwarp_mpa::{Enhanced, Negotiated, RtrSet};
 
@@ -15,7 +18,7 @@ pub(super) fn add(suite: &mut Suite) {
 }
 
 fn request(t: &Trial<'_>) -> StartupFrame {
-    t.config.request(&[]).expect("the configuration has served a ping")
+    t.config.request(t.private_data()).expect("the configuration has served a ping")
 }
 
 /// An enhanced Request. A far end without revision 2 has been told to use revision 1.
@@ -23,7 +26,7 @@ fn enhanced(t: &Trial<'_>, rtr: &[Rtr], ird: u16, ord: u16) -> Result<StartupFra
     let word = Enhanced { peer_to_peer: !rtr.is_empty(), rtr: rtr.iter().copied().collect(), ird, ord };
     let frame = Some(request(t))
         .filter(|frame| frame.enhanced.is_some())
-        .ok_or(Stop::Skip("revision 2 is not being tested"))?;
+        .ok_or(Stop::skip("revision 2 is not being tested"))?;
     Ok(StartupFrame { enhanced: Some(word), ..frame })
 }
 
@@ -32,44 +35,79 @@ fn with_depths(t: &Trial<'_>, ird: u16, ord: u16) -> Result<StartupFrame, Stop> 
     enhanced(t, &Vec::from_iter(t.config.rtr.iter()), ird, ord)
 }
 
-/// Sends a Request, changed as told, and returns the Reply.
-fn ask(
+/// Sends a Request, changed as told, and returns what comes back.
+fn send_request(
     t: &mut Trial<'_>,
     request: &StartupFrame,
     changes: &[(StartupField, u64)],
-) -> Result<StartupFrame, Stop> {
+) -> Result<Event, Stop> {
     let session = t.connect()?;
     match changes {
         [] => session.send_startup(request),
         _ => session.send_bytes(&StartupField::encode(request, changes)),
     }
-    Ok(session.expect_startup()?)
+    Ok(session.receive_startup())
 }
 
-/// Like [`ask`], for a Reply that is only worth judging if it accepts.
-fn answer(t: &mut Trial<'_>, request: &StartupFrame) -> Result<Enhanced, Stop> {
-    match ask(t, request, &[])? {
-        StartupFrame { reject: true, .. } => {
-            Err(Stop::Skip("the peer's application rejected the connection"))
-        }
-        StartupFrame { enhanced: Some(word), .. } => Ok(word),
+fn reply_in(event: Event) -> Result<StartupFrame, Mismatch> {
+    if let Event::Startup(reply) = event { Ok(reply) } else { Err(Mismatch::new("an MPA Reply", event)) }
+}
+
+/// Enters full operation with an RTR that the Reply names, and waits until the far end has taken it.
+fn proceed(t: &mut Trial<'_>, request: &StartupFrame, reply: &StartupFrame) -> Step {
+    let (asked, word) = (request.enhanced.unwrap_or_default(), reply.enhanced.unwrap_or_default());
+    let mut settled = Negotiated::framing_only(request, reply);
+    settled.rtr = match reply.enhanced {
+        None => t.config.rev1_read_rtr.then_some(Rtr::Read),
+        Some(_) => asked.rtr.common(word.rtr).or(word.rtr.iter().next()).filter(|_| word.peer_to_peer),
+    };
+    let session = t.latest();
+    session.enter(&settled)?;
+    if matches!(settled.rtr, Some(Rtr::Write | Rtr::Send)) && word.ird > 0 {
+        session.read(NOWHERE, 0)?;
+    }
+    Ok(())
+}
+
+/// Exchanges startup frames, for a case that judges only the Reply.
+fn ask(t: &mut Trial<'_>, request: &StartupFrame, changes: &[(StartupField, u64)]) -> Result<Event, Stop> {
+    let event = send_request(t, request, changes)?;
+    if let Event::Startup(reply @ StartupFrame { reject: false, .. }) = &event {
+        let _ = proceed(t, request, reply);
+    }
+    Ok(event)
+}
+
+/// The enhanced word of a Reply, which is only worth judging if the Reply accepts.
+fn word_in(reply: &StartupFrame) -> Result<Enhanced, Stop> {
+    match reply {
+        StartupFrame { reject: true, .. } => Err(rejected()),
+        StartupFrame { enhanced: Some(word), .. } => Ok(*word),
+        StartupFrame { revision: ..2, .. } => Err(Stop::skip("the peer has revision 1 only")),
         reply => Err(Mismatch::new("an enhanced Reply", reply).into()),
     }
 }
 
-/// The Request must lead to a working connection.
-fn works(t: &mut Trial<'_>, request: &StartupFrame, changes: &[(StartupField, u64)]) -> Step {
-    let reply = ask(t, request, changes)?;
-    proceed(t, request, &reply)?;
-    done(t.latest().ping())
+fn rejected() -> Stop {
+    Stop::skip("the peer's application rejected the connection")
 }
 
-/// Enters full operation with whichever RTR the Reply names.
-fn proceed(t: &mut Trial<'_>, request: &StartupFrame, reply: &StartupFrame) -> Step {
+/// The depths that answer these. A responder may turn down depths that it cannot work with (RFC 6581 9.1).
+fn depths(t: &mut Trial<'_>, ird: u16, ord: u16) -> Result<Enhanced, Stop> {
+    match ask(t, &with_depths(t, ird, ord)?, &[])? {
+        Event::Silence => Err(Stop::should(Mismatch::new("an MPA Reply", Event::Silence))),
+        Event::Startup(reply) => word_in(&reply),
+        _ => Err(Stop::skip("the peer turned these depths down")),
+    }
+}
+
+/// The Reply must accept, and lead to a working connection.
+fn works(t: &mut Trial<'_>, request: &StartupFrame, reply: &StartupFrame) -> Step {
+    // A peer that echoes a Request's flag R has accepted, and waits for its RTR.
+    let entered = if request.reject || !reply.reject { proceed(t, request, reply) } else { Ok(()) };
     require(!reply.reject, "a Reply that accepts", reply)?;
-    let mut settled = Negotiated::framing_only(request, reply);
-    settled.rtr = reply.enhanced.filter(|word| word.peer_to_peer).and_then(|word| word.rtr.iter().next());
-    done(t.latest().enter(&settled))
+    entered?;
+    done(t.latest().ping())
 }
 
 fn frames(suite: &mut Suite) {
@@ -77,67 +115,85 @@ fn frames(suite: &mut Suite) {
         obeys(t.open()?, &["startup", "startup-reserved", "revision"])
     });
     suite.must("5044/7.1.1/ignores-reserved", "ignores reserved flags in a Request", |t| {
-        works(t, &request(t), &[(StartupField::Reserved, 0x7)])
+        let reply = reply_in(send_request(t, &request(t), &[(StartupField::Reserved, 0x7)])?)?;
+        works(t, &request(t), &reply)
     });
     suite.must(
         "5044/7.1.1/reserved-not-echoed",
         "sends reserved flags as zero, whatever the Request had",
         |t| {
-            ask(t, &request(t), &[(StartupField::Reserved, 0x7)])?;
+            reply_in(ask(t, &request(t), &[(StartupField::Reserved, 0x7)])?)?;
             obeys(t.latest(), &["startup-reserved"])
         },
     );
-    suite.must("5044/7.1.1/ignores-reject-flag", "ignores flag R in a Request", |t| {
-        works(t, &StartupFrame { reject: true, ..request(t) }, &[])
+    suite.should("5044/7.1.1/ignores-reject-flag", "ignores flag R in a Request", |t| {
+        let request = StartupFrame { reject: true, ..request(t) };
+        let reply = reply_in(send_request(t, &request, &[])?)?;
+        works(t, &request, &reply)
     });
     for len in [1, 3, 128, 251, 508] {
-        // A limit of the application's is a reason to reject, and a Reply all the same.
+        // More than its application has room for makes the frame improper (RFC 5044 7.1.2, rule 9).
         suite.should(
             format!("5044/7.1.1/private-data-{len}"),
-            format!("answers a Request with {len} of private data"),
+            format!("accepts, rejects or closes on a Request with {len} of private data"),
             move |t| {
-                let request = StartupFrame { private_data: vec![0x5a; len], ..request(t) };
-                let reply = ask(t, &request, &[])?;
-                if reply.reject {
-                    Ok(())
-                } else {
-                    proceed(t, &request, &reply).and_then(|()| done(t.latest().ping()))
+                let mut request = request(t);
+                request.private_data.resize(len, 0x5a);
+                match send_request(t, &request, &[])? {
+                    Event::Closed | Event::Reset | Event::Startup(StartupFrame { reject: true, .. }) => {
+                        Ok(())
+                    }
+                    event => works(t, &request, &reply_in(event)?),
                 }
             },
         );
     }
-    for (name, split) in [
-        ("split-request", Split::At(vec![20])),
-        ("split-key", Split::At(vec![7])),
-        ("request-byte-by-byte", Split::Every(1)),
+    for (name, how, split) in [
+        ("split-request", "in two pieces", Split::At(vec![StartupFrame::HEADER_LEN])),
+        ("split-key", "cut inside its key", Split::At(vec![7])),
+        ("request-byte-by-byte", "a byte at a time", Split::Every(1)),
     ] {
-        suite.must(
+        // Answering a good Request at all is only a SHOULD (RFC 5044 7.1.2, rule 2).
+        suite.should(
             format!("5044/7.1.2/{name}"),
-            format!("waits for the whole of a Request cut as {split:?}"),
+            format!("waits for the whole of a Request that comes {how}"),
             move |t| {
-                let (config, session) = (t.config.clone(), t.connect()?);
-                session.set_split(split.clone());
-                done(session.initiate(&config, b"split"))
+                let request = request(t);
+                let session = t.connect()?;
+                session.set_split(match &split {
+                    Split::At(cuts) => Split::At(vec![cuts[0].min(request.wire_len() - 1)]),
+                    split => split.clone(),
+                });
+                session.send_startup(&request);
+                session.set_split(Split::Whole);
+                let reply = session.expect_startup()?;
+                works(t, &request, &reply)
             },
         );
     }
     suite.must("5044/7.1.2/waits-for-request", "says nothing before the Request", |t| {
-        done(t.connect()?.expect_silence(QUIET))
+        let config = t.config.clone();
+        let session = t.connect()?;
+        says_nothing(session)?;
+        let _ = session.start(&config);
+        Ok(())
     });
     suite.must("5044/7.1.2/waits-for-first-fpdu", "sends no FPDU before it has received one", |t| {
         let request = request(t);
-        let reply = ask(t, &request, &[])?;
-        t.latest().expect_silence(QUIET)?;
-        proceed(t, &request, &reply)?;
-        done(t.latest().ping())
+        let reply = reply_in(send_request(t, &request, &[])?).map_err(Stop::should)?;
+        let verdict = says_nothing(t.latest());
+        let _ = proceed(t, &request, &reply);
+        verdict
     });
-    suite.must("5044/7.1.2/survives-early-close", "outlives a close in the middle of a Request", |t| {
-        let bytes = request(t).encode();
-        let session = t.connect()?;
-        session.send_bytes(&bytes[..18]);
-        session.close();
-        done(session.expect_close())
-    });
+    suite
+        .should("5044/7.1.2/survives-early-close", "outlives a close in the middle of a Request", |t| {
+            let bytes = request(t).encode();
+            let session = t.connect()?;
+            session.send_bytes(&bytes[..18]);
+            session.close();
+            closes(session)
+        })
+        .dangerous = true;
 }
 
 fn bad_frames(suite: &mut Suite) {
@@ -152,45 +208,47 @@ fn bad_frames(suite: &mut Suite) {
     ];
     for (name, what, field, value) in cases {
         suite.must(format!("5044/7.1.1/{name}"), format!("closes on a Request with {what}"), move |t| {
-            let extra = if field == StartupField::PrivateLength { 513 } else { 0 };
+            // A peer may read all that PD_Length announces before it judges the frame.
+            let extra = if field == StartupField::PrivateLength { value as usize } else { 0 };
             let mut bytes = StartupField::encode(&request(t), &[(field, value)]);
             bytes.resize(bytes.len().max(StartupFrame::HEADER_LEN + extra), 0);
-            closes(t, &bytes)
+            closes_on(t, &bytes)
         });
     }
     suite.must("5044/7.1.2/not-mpa", "closes on another protocol", |t| {
-        closes(t, b"GET / HTTP/1.1\r\nHost: example.org\r\n\r\n")
+        closes_on(t, b"GET / HTTP/1.1\r\nHost: example.org\r\n\r\n")
     });
     for revision in [0, 3, 255] {
-        // It may be able to work with that revision, and must then say which one it speaks.
-        suite.must(
+        // It must close only if it cannot work with that revision, which cannot be seen from here.
+        suite.should(
             format!("5044/7.1.1/revision-{revision}"),
             format!("closes on revision {revision}, or answers in a known one"),
-            move |t| {
-                let bytes = StartupField::encode(&request(t), &[(StartupField::Revision, revision)]);
-                let session = t.connect()?;
-                session.send_bytes(&bytes);
-                let event = session.receive_startup();
-                let known = matches!(&event, Event::Startup(reply) if reply.revision <= 2);
-                require(
-                    known || matches!(event, Event::Closed | Event::Reset),
-                    "a close, or a Reply of revision 0 to 2",
-                    event,
-                )
+            move |t| match ask(t, &request(t), &[(StartupField::Revision, revision)])? {
+                Event::Closed | Event::Reset => Ok(()),
+                Event::Startup(reply) if reply.revision <= 2 || reply.reject => Ok(()),
+                event => require(false, "a close, a rejection, or a Reply of revision 0 to 2", event),
             },
         );
     }
-    suite.must("6581/6/no-enhanced-word", "closes on flag S without the enhanced word", |t| {
+    // The rule binds the sender, and no sentence calls the frame improper.
+    suite.should("6581/6/no-enhanced-word", "turns down flag S without the enhanced word", |t| {
         let bytes = StartupField::encode(&enhanced(t, &[], 1, 1)?, &[(StartupField::PrivateLength, 2)]);
-        closes(t, &bytes[..StartupFrame::HEADER_LEN + 2])
+        let session = t.connect()?;
+        session.send_bytes(&bytes[..StartupFrame::HEADER_LEN + 2]);
+        match session.receive_startup() {
+            Event::Closed | Event::Reset | Event::Startup(StartupFrame { reject: true, .. }) => Ok(()),
+            Event::Startup(reply) => {
+                word_in(&reply).and_then(|_| require(false, "a close or a rejection", reply))
+            }
+            event => require(false, "a close or a rejection", event),
+        }
     });
 }
 
-fn closes(t: &mut Trial<'_>, bytes: &[u8]) -> Step {
+fn closes_on(t: &mut Trial<'_>, bytes: &[u8]) -> Step {
     let session = t.connect()?;
     session.send_bytes(bytes);
-    let event = session.receive_startup();
-    require(matches!(event, Event::Closed | Event::Reset), "a close or a reset", event)
+    closes(session)
 }
 
 fn negotiation(suite: &mut Suite) {
@@ -200,31 +258,37 @@ fn negotiation(suite: &mut Suite) {
         suite.must(format!("6581/10/{name}"), format!("answers {what} with an unenhanced Reply"), move |t| {
             let request =
                 StartupFrame { revision: revision.min(t.config.revision), enhanced: None, ..request(t) };
-            let reply = ask(t, &request, &[])?;
-            require(reply.enhanced.is_none() && !reply.reject, "an unenhanced Reply that accepts", reply)
+            let reply = reply_in(send_request(t, &request, &[])?)?;
+            require(reply.enhanced.is_none(), "an unenhanced Reply", &reply)?;
+            if reply.reject { Err(rejected()) } else { Ok(()) }
         });
     }
     suite.must("6581/10/enhanced-reply", "answers an enhanced Request with an enhanced Reply", |t| {
-        answer(t, &with_depths(t, 4, 4)?).map(drop)
+        word_in(&reply_in(ask(t, &with_depths(t, 4, 4)?, &[])?)?).map(drop)
     });
     for (ird, ord) in [(0, 1), (1, 8), (8, 1)] {
         suite.must(
             format!("6581/9.1/ird-{ird}-ord-{ord}"),
             format!("keeps its ORD within an IRD of {ird}"),
             move |t| {
-                let word = answer(t, &with_depths(t, ird, ord)?)?;
-                require(word.ord <= ird, format_args!("an ORD of at most {ird}"), word.ord)
+                let word = depths(t, ird, ord)?;
+                let fits = word.ord <= ird || word.ord == Enhanced::UNNEGOTIATED;
+                require(fits, format_args!("an ORD of at most {ird}"), word.ord)
             },
         );
     }
     suite.must("6581/9.1/unnegotiated-ord", "answers an ORD of 0x3fff with an IRD of 0x3fff", |t| {
-        let word = answer(t, &with_depths(t, 4, Enhanced::UNNEGOTIATED)?)?;
+        let word = depths(t, 4, Enhanced::UNNEGOTIATED)?;
         require(word.ird == Enhanced::UNNEGOTIATED, "IRD 16383", word.ird)
     });
     suite.must("6581/9.1/unnegotiated-ird", "answers an IRD of 0x3fff with an ORD of 0x3fff", |t| {
-        let word = answer(t, &with_depths(t, Enhanced::UNNEGOTIATED, 1)?)?;
+        let word = depths(t, Enhanced::UNNEGOTIATED, 1)?;
         require(word.ord == Enhanced::UNNEGOTIATED, "ORD 16383", word.ord)
     });
+    peer_to_peer(suite);
+}
+
+fn peer_to_peer(suite: &mut Suite) {
     let offers: [(&str, &[Rtr]); 5] = [
         ("read", &[Rtr::Read]),
         ("write", &[Rtr::Write]),
@@ -238,24 +302,33 @@ fn negotiation(suite: &mut Suite) {
             format!("echoes flag A for {offer:?}, and takes the RTR that it names"),
             move |t| {
                 let request = enhanced(t, offer, 4, 4)?;
-                let reply = ask(t, &request, &[])?;
-                let named = reply.enhanced.is_some_and(|word| word.peer_to_peer && word.rtr != RtrSet::NONE);
-                require(named, "flag A and an RTR type", &reply)?;
-                proceed(t, &request, &reply)?;
-                done(t.latest().ping())
+                let reply = reply_in(send_request(t, &request, &[])?)?;
+                let word = word_in(&reply)?;
+                let worked = works(t, &request, &reply);
+                require(word.peer_to_peer && word.rtr != RtrSet::NONE, "flag A and an RTR type", &reply)?;
+                match (word.rtr.common(offer.iter().copied().collect()), worked) {
+                    // It may name only types that were not offered, and then expects a Terminate.
+                    (None, _) => Ok(()),
+                    // An empty Send uses up a receive (RFC 5040 5.3), which may upset the application.
+                    (Some(Rtr::Send), Err(_)) => {
+                        Err(Stop::skip("its application may have seen the Send RTR"))
+                    }
+                    (_, worked) => worked,
+                }
             },
         );
     }
-    suite.must("6581/9.2/rtr-none-offered", "names an RTR type even if flag A comes with none", |t| {
-        let mut request = enhanced(t, &[], 4, 4)?;
-        request.enhanced.iter_mut().for_each(|word| word.peer_to_peer = true);
-        let word = answer(t, &request)?;
-        require(
-            word.peer_to_peer && word.rtr != RtrSet::NONE,
-            "flag A and an RTR type",
-            format_args!("{word:?}"),
-        )
-    });
+    suite
+        .must("6581/9.2/rtr-none-offered", "names an RTR type even if flag A comes with none", |t| {
+            let mut request = enhanced(t, &[], 4, 4)?;
+            request.enhanced.iter_mut().for_each(|word| word.peer_to_peer = true);
+            let Event::Startup(reply) = ask(t, &request, &[])? else {
+                return Err(Stop::skip("the peer took the Request for an improper one"));
+            };
+            let word = word_in(&reply)?;
+            require(word.peer_to_peer && word.rtr != RtrSet::NONE, "flag A and an RTR type", reply)
+        })
+        .dangerous = true;
     for (name, title, flags) in [
         ("client-server", "leaves flags A to D clear in the client-server model", RtrSet::NONE),
         (
@@ -264,37 +337,36 @@ fn negotiation(suite: &mut Suite) {
             [Rtr::Read, Rtr::Write, Rtr::Send].into_iter().collect(),
         ),
     ] {
-        suite.must(format!("6581/9.2/{name}"), title, move |t| {
-            let mut request = enhanced(t, &[], 4, 4)?;
-            request.enhanced.iter_mut().for_each(|word| word.rtr = flags);
-            let reply = ask(t, &request, &[])?;
-            require(
-                reply.enhanced.is_some_and(|word| !word.peer_to_peer && word.rtr == RtrSet::NONE),
-                "flags A to D clear",
-                &reply,
-            )?;
-            proceed(t, &request, &reply)?;
-            done(t.latest().ping())
-        });
+        suite
+            .must(format!("6581/9.2/{name}"), title, move |t| {
+                let mut request = enhanced(t, &[], 4, 4)?;
+                request.enhanced.iter_mut().for_each(|word| word.rtr = flags);
+                let reply = reply_in(send_request(t, &request, &[])?)?;
+                let word = word_in(&reply)?;
+                let worked = works(t, &request, &reply);
+                require(!word.peer_to_peer && word.rtr == RtrSet::NONE, "flags A to D clear", &reply)
+                    .and(worked)
+            })
+            .grounds = Some("A responder MUST answer every enhanced Request (RFC 6581 10)".into());
     }
-    suite.must("6581/9.1/read-rtr-needs-ird", "keeps an IRD for the Read RTR that it names", |t| {
-        let request = enhanced(t, &[Rtr::Read], 4, 1)?;
-        let reply = ask(t, &request, &[])?;
-        require(
-            reply.enhanced.is_some_and(|word| word.ird > 0 || !word.rtr.contains(Rtr::Read)),
-            "an IRD of at least 1",
-            &reply,
-        )?;
-        proceed(t, &request, &reply)?;
+    suite.should("6581/9.1/read-rtr-needs-ird", "keeps an IRD for the Read RTR that it names", |t| {
+        let reply = reply_in(ask(t, &enhanced(t, &[Rtr::Read], 4, 1)?, &[])?)?;
+        if !word_in(&reply)?.rtr.contains(Rtr::Read) {
+            return Err(Stop::skip("the peer takes no Read as the RTR"));
+        }
+        require(word_in(&reply)?.ird > 0, "an IRD of at least 1", reply)?;
         done(t.latest().read(NOWHERE, 0))
     });
-    suite.should("6581/9.2/terminate-for-rtr", "closes when a Terminate comes in place of the RTR", |t| {
-        let request = enhanced(t, &[Rtr::Read], 4, 4)?;
-        let reply = ask(t, &request, &[])?;
-        let session = t.latest();
-        session.enter(&Negotiated::framing_only(&request, &reply))?;
-        let _ = session.send(Frame::terminate(Cause::NO_MATCHING_RTR));
-        session.close();
-        done(session.expect_close())
-    });
+    suite
+        .should("6581/9.2/terminate-for-rtr", "closes when a Terminate comes in place of the RTR", |t| {
+            let request = enhanced(t, &[Rtr::Read], 4, 4)?;
+            let reply = reply_in(send_request(t, &request, &[])?)?;
+            word_in(&reply)?;
+            let session = t.latest();
+            session.enter(&Negotiated::framing_only(&request, &reply))?;
+            let _ = session.send(Frame::terminate(Cause::NO_MATCHING_RTR));
+            session.close();
+            done(session.expect_close())
+        })
+        .dangerous = true;
 }

@@ -1,0 +1,66 @@
+//! The program at the far end, and how to tell that it still serves.
+
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use crate::rping::Session;
+use crate::{Mismatch, Target};
+
+const RETRY_AFTER: Duration = Duration::from_millis(20);
+
+/// Why a target cannot be tested at all.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Untestable {
+    /// There is no TCP connection to be had.
+    #[error(transparent)]
+    Connect(#[from] io::Error),
+    /// A plain round of rping fails.
+    #[error("a plain ping fails: {0}; the far end must be rping or the agent")]
+    Ping(Mismatch),
+    /// A service does not accept a connection, or does not answer an empty Read.
+    #[error("a plain connection with an empty Read fails: {0}")]
+    Service(Mismatch),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Rping,
+    Agent,
+    /// Anything that accepts this private data.
+    Service(Vec<u8>),
+}
+
+#[derive(Debug)]
+pub(super) struct FarEnd {
+    pub(super) target: Target,
+    pub(super) kind: Kind,
+}
+
+impl FarEnd {
+    pub(super) fn connect(&self) -> io::Result<Session> {
+        let Kind::Service(private_data) = &self.kind else { return self.target.open().map(Session::new) };
+        // A core with a single connection needs a moment before it listens again.
+        let start = Instant::now();
+        loop {
+            match self.target.open() {
+                Err(_) if start.elapsed() < self.target.timeout && !self.target.is_cancelled() => {
+                    thread::sleep(RETRY_AFTER);
+                }
+                opened => return opened.map(|peer| Session::with_service(peer, private_data)),
+            }
+        }
+    }
+
+    /// A plain round on a fresh connection.
+    pub(super) fn ping(&self) -> Result<(), Untestable> {
+        let Kind::Service(_) = self.kind else { return ping(&self.target) };
+        let mut session = self.connect()?;
+        session.start(&self.target.config).and_then(|_| session.ping()).map_err(Untestable::Service)
+    }
+}
+
+pub(crate) fn ping(target: &Target) -> Result<(), Untestable> {
+    let mut session = Session::new(target.open()?);
+    session.start(&target.config).and_then(|_| session.ping()).map_err(Untestable::Ping)
+}
