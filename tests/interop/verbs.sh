@@ -107,7 +107,7 @@ check "iwarp run passes on the status, and finds installed libraries" launcher
 agent_passes() {
   WIRE=$1 on ours "agent 127.0.0.1 $port" &
   listening ours
-  iwarp check 127.0.0.1:$port --json >results || jq '.cases[] | select(.result == "fail")' results
+  iwarp check 127.0.0.1:$port --dangerous --json >results || jq '.cases[] | select(.result == "fail")' results
   jq -e --argjson most "$2" '.failed == 0 and .skipped <= $most and .passed >= 200' results
 }
 # Loopback's MSS is too large to judge, and a peer asks either for CRCs or for none.
