@@ -1,0 +1,382 @@
+//! The protocol joined to a queue pair: what a stream shares with its task.
+//!
+//! The task takes the peer's notices, grants credits, and collects the completions that come late. It
+//! outlives the stream until the connection has closed, so that written bytes still arrive.
+
+use std::io::{self, IoSlice};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use rnic_sim::{
+    Access, Buffer, Completion, CompletionQueue, Error, MemoryRegion, ProtectionDomain, QueuePair,
+    RecvRequest, SendRequest,
+};
+use tokio::io::ReadBuf;
+
+use super::protocol::{
+    CREDITS, ENTRY_LEN, Hello, NOTICE_LEN, Notice, Offer, Receiver, SLOTS, Sender, Update, Violation,
+};
+use crate::completions::SendCompletions;
+use crate::sync::{Mutex, OnDrop};
+
+/// A receive for each credit, and some for the notices that take none.
+const RECEIVES: usize = CREDITS as usize + 16;
+/// Data and updates are posted only while fewer requests than this are outstanding.
+const BUSY_FROM: usize = 64;
+/// That leaves room for one more pair of requests, and for the notices of a close.
+const SEND_DEPTH: usize = BUSY_FROM + 4;
+/// The most bytes in one Write, and how many may wait for TCP before the writer does. The copy of this many
+/// is still in the processor's cache when the CRC and the kernel read it.
+const CHUNK: usize = 256 << 10;
+
+/// The ids of requests: the Write and the notice of data, and all else.
+const DATA_WRITE: u64 = 0;
+const DATA_NOTICE: u64 = 1;
+const CONTROL: u64 = 2;
+
+/// A queue pair with its memory and receives, ready to connect or accept.
+pub(super) struct Parts {
+    pub(super) qp: QueuePair,
+    completions: SendCompletions,
+    recv_cq: CompletionQueue,
+    /// Where the peer offers its buffers.
+    table: MemoryRegion,
+    /// A region each, so that reading one does not hold up placement into the other.
+    buffers: [MemoryRegion; SLOTS],
+}
+
+impl Parts {
+    pub(super) fn new(domain: &ProtectionDomain, buffer_len: usize) -> Result<Self, Error> {
+        let device = domain.device();
+        let (send_cq, recv_cq) = (device.create_cq(SEND_DEPTH)?, device.create_cq(RECEIVES)?);
+        let qp = domain.qp_builder(&send_cq).recv_cq(&recv_cq).send_depth(SEND_DEPTH).recv_depth(RECEIVES);
+        let qp = qp.build()?;
+        qp.post_recv_list((0..RECEIVES).map(|_| RecvRequest::new(0, Buffer::inline(&[0; NOTICE_LEN]))))?;
+        let region = |len| domain.register(vec![0; len], Access::REMOTE_WRITE);
+        let (table, buffers) = (region(SLOTS * ENTRY_LEN)?, [region(buffer_len)?, region(buffer_len)?]);
+        Ok(Self { qp, completions: SendCompletions::new(send_cq), recv_cq, table, buffers })
+    }
+
+    pub(super) fn hello(&self) -> Hello {
+        let table = Offer { at: self.table.remote(), len: SLOTS as u32 };
+        let buffer = Offer { at: self.buffers[0].remote(), len: self.buffers[0].len() as u32 };
+        Hello { credits: CREDITS, table, buffer }
+    }
+}
+
+pub(super) struct Link {
+    parts: Parts,
+    state: Mutex<State>,
+}
+
+struct State {
+    sender: Sender,
+    receiver: Receiver,
+    /// This side has said that it will write no more.
+    shut_down: bool,
+    /// Why nothing more can be written. Reading reports it too, unless it is a clean close.
+    ending: Option<Error>,
+    /// Why some written bytes will never arrive.
+    loss: Option<Error>,
+    /// The requests that have not completed, and the bytes of data in them.
+    outstanding: usize,
+    unsent_bytes: usize,
+    /// The buffer of the last Write, for the next.
+    spare: Vec<u8>,
+    reader: Option<Waker>,
+    writer: Option<Waker>,
+    /// The writer's waker, once something has happened that it may be waiting for.
+    writer_to_wake: Option<Waker>,
+}
+
+impl Link {
+    /// Starts the task of a queue pair that has connected.
+    pub(super) fn start(parts: Parts, peer: &Hello) -> Arc<Self> {
+        let buffers = parts.buffers.each_ref().map(MemoryRegion::remote);
+        let state = State {
+            sender: Sender::new(peer),
+            receiver: Receiver::new(buffers, parts.hello().buffer.len, peer),
+            shut_down: false,
+            ending: None,
+            loss: None,
+            outstanding: 0,
+            unsent_bytes: 0,
+            spare: Vec::new(),
+            reader: None,
+            writer: None,
+            writer_to_wake: None,
+        };
+        let link = Arc::new(Self { parts, state: Mutex::new(state) });
+        tokio::spawn(link.clone().run());
+        link
+    }
+
+    pub(super) fn poll_read(&self, cx: &Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        self.with_state(|state| {
+            let room = into.remaining();
+            while let (index, mut unread) = state.receiver.unread()
+                && !unread.is_empty()
+                && into.remaining() > 0
+            {
+                unread.end = unread.end.min(unread.start + into.remaining());
+                state.receiver.consume(unread.len());
+                self.parts.buffers[index].with(|bytes| into.put_slice(&bytes[unread]));
+            }
+            self.pump(state);
+            match &state.ending {
+                _ if into.remaining() < room || room == 0 || state.receiver.has_ended() => {
+                    Poll::Ready(Ok(()))
+                }
+                Some(Error::Closed) => Poll::Ready(Ok(())),
+                Some(error) => Poll::Ready(Err(io_error(error.clone()))),
+                None => wait(&mut state.reader, cx),
+            }
+        })
+    }
+
+    pub(super) fn poll_write(&self, cx: &Context<'_>, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        self.with_state(|state| {
+            let room = self.room(state);
+            if state.shut_down {
+                let text = "the stream has been shut down for writing";
+                return Poll::Ready(Err(io::Error::new(io::ErrorKind::BrokenPipe, text)));
+            } else if let Some(error) = &state.ending {
+                return Poll::Ready(Err(io_error(error.clone())));
+            } else if slices.iter().all(|slice| slice.is_empty()) {
+                return Poll::Ready(Ok(0));
+            } else if room == 0 {
+                return wait(&mut state.writer, cx);
+            }
+            let mut chunk = std::mem::take(&mut state.spare);
+            chunk.clear();
+            for slice in slices {
+                chunk.extend_from_slice(&slice[..slice.len().min(room - chunk.len())]);
+            }
+            let len = chunk.len();
+            let (to, notice) = state.sender.write(len);
+            state.unsent_bytes += len;
+            self.post(state, Some(SendRequest::write(DATA_WRITE, chunk, to)), DATA_NOTICE, notice);
+            self.pump(state);
+            Poll::Ready(Ok(len))
+        })
+    }
+
+    /// Waits until TCP has all that was written.
+    pub(super) fn poll_flush(&self, cx: &Context<'_>) -> Poll<io::Result<()>> {
+        self.with_state(|state| match &state.loss {
+            Some(error) => Poll::Ready(Err(io_error(error.clone()))),
+            None if state.outstanding == 0 => Poll::Ready(Ok(())),
+            None => wait(&mut state.writer, cx),
+        })
+    }
+
+    /// Ends the outgoing direction, behind what was written. It fails if the connection has.
+    pub(super) fn shut_down(&self) -> io::Result<()> {
+        self.with_state(|state| {
+            if state.receiver.has_ended() {
+                self.disconnect(state);
+            } else if !state.shut_down && state.ending.is_none() {
+                self.post(state, None, CONTROL, Notice::Shutdown);
+            }
+            state.shut_down = true;
+            self.pump(state);
+            match &state.ending {
+                None | Some(Error::Closed) => Ok(()),
+                Some(error) => Err(io_error(error.clone())),
+            }
+        })
+    }
+
+    /// Ends both directions, behind what was written.
+    pub(super) fn close(&self) {
+        self.with_state(|state| {
+            self.disconnect(state);
+            self.pump(state);
+        });
+    }
+
+    fn run(self: Arc<Self>) -> impl Future<Output = ()> {
+        // The guard is made out here because a runtime may drop a task that it has never polled.
+        let link = self.clone();
+        let finish = OnDrop(move || {
+            link.parts.qp.abort();
+            link.with_state(|state| {
+                state.end(Error::Aborted);
+                link.pump(state);
+            });
+        });
+        async move {
+            let _finish = finish;
+            let until_closed = async {
+                let ending = self.receive().await;
+                self.with_state(|state| state.end(ending));
+                let _ = self.parts.qp.closed().await;
+            };
+            let late_completions = async {
+                loop {
+                    self.with_state(|state| self.pump(state));
+                    self.parts.completions.ready().await;
+                }
+            };
+            tokio::select! {
+                biased;
+                () = until_closed => {}
+                () = late_completions => {}
+            }
+        }
+    }
+
+    /// Acts on the peer's notices until the connection ends, and returns why it did.
+    async fn receive(&self) -> Error {
+        loop {
+            let received = match self.parts.recv_cq.next().await.ok() {
+                Ok(received) => received,
+                Err(ending) => return ending,
+            };
+            let notice = Notice::parse(received.data().unwrap_or_default());
+            if let Err(refused) = self.parts.qp.post_recv(RecvRequest::new(0, received.buffer)) {
+                return refused.error;
+            }
+            if let Err(violation) = notice.and_then(|notice| self.with_state(|s| self.on_notice(s, notice))) {
+                return self.refuse(violation);
+            }
+        }
+    }
+
+    fn on_notice(&self, state: &mut State, notice: Notice) -> Result<(), Violation> {
+        match notice {
+            Notice::Data(len) => state.receiver.on_data(len)?,
+            Notice::Credits(limit) => {
+                state.sender.on_credits(limit)?;
+                state.wake_writer();
+            }
+            Notice::Shutdown if !state.shut_down => state.receiver.end(),
+            Notice::Shutdown | Notice::Disconnect => {
+                state.receiver.end();
+                state.end(Error::Closed);
+                self.parts.qp.disconnect();
+            }
+            Notice::Other => {}
+        }
+        self.pump(state);
+        Ok(())
+    }
+
+    /// Terminates the connection, and gives the error for the application.
+    fn refuse(&self, violation: Violation) -> Error {
+        self.parts.qp.abort();
+        io::Error::from(violation).into()
+    }
+
+    fn disconnect(&self, state: &mut State) {
+        if state.ending.is_none() {
+            self.post(state, None, CONTROL, Notice::Disconnect);
+            state.end(Error::Closed);
+            self.parts.qp.disconnect();
+        }
+    }
+
+    /// How many bytes can be written now.
+    fn room(&self, state: &mut State) -> usize {
+        if state.outstanding >= BUSY_FROM || state.unsent_bytes >= CHUNK {
+            return 0;
+        }
+        let take_entry = |slot: usize| {
+            self.parts.table.with_mut(|table| std::mem::take(&mut table.as_chunks_mut().0[slot]))
+        };
+        let room = state.sender.room(take_entry).unwrap_or_else(|violation| {
+            state.end(self.refuse(violation));
+            0
+        });
+        room.min(CHUNK)
+    }
+
+    /// Collects completions, and sends the updates that are due.
+    fn pump(&self, state: &mut State) {
+        loop {
+            while state.outstanding > 0
+                && let Some(completion) = self.parts.completions.take_or_arm()
+            {
+                state.on_completion(completion);
+            }
+            let may_post = state.ending.is_none() && state.outstanding < BUSY_FROM;
+            let Some(Update { offer, notice }) = may_post.then(|| state.receiver.update()).flatten() else {
+                return;
+            };
+            let write =
+                |(offer, to): (Offer, _)| SendRequest::write(CONTROL, Buffer::inline(&offer.in_table()), to);
+            self.post(state, offer.map(write), CONTROL, notice);
+        }
+    }
+
+    /// Posts a notice, after the Write that it is about, in one system call.
+    fn post(&self, state: &mut State, write: Option<SendRequest>, id: u64, notice: Notice) {
+        state.outstanding += 1 + usize::from(write.is_some());
+        let notice = SendRequest::send(id, Buffer::inline(&notice.to_bytes()));
+        if let Err(refused) = self.parts.qp.post_send_list(write.into_iter().chain([notice])) {
+            state.outstanding -= refused.request.len();
+            state.loss.get_or_insert(refused.error.clone());
+            state.end(refused.error);
+            self.parts.qp.abort();
+        }
+    }
+
+    /// Runs `change`, and then wakes the reader and the writer if they can go on.
+    fn with_state<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        let can_read =
+            state.ending.is_some() || state.receiver.has_ended() || !state.receiver.unread().1.is_empty();
+        let wakers = [state.reader.take_if(|_| can_read), state.writer_to_wake.take()];
+        drop(state);
+        wakers.into_iter().flatten().for_each(Waker::wake);
+        result
+    }
+}
+
+impl State {
+    /// Records why nothing more can be written. The first reason stands.
+    fn end(&mut self, ending: Error) {
+        self.ending.get_or_insert(ending);
+        self.wake_writer();
+    }
+
+    fn wake_writer(&mut self) {
+        self.writer_to_wake = self.writer.take().or(self.writer_to_wake.take());
+    }
+
+    fn on_completion(&mut self, completion: Completion) {
+        self.outstanding -= 1;
+        self.wake_writer();
+        if let (Err(error), DATA_WRITE | DATA_NOTICE) = (completion.result, completion.id) {
+            self.loss.get_or_insert(error);
+        }
+        if completion.id == DATA_WRITE {
+            self.unsent_bytes -= completion.buffer.len();
+            self.spare = completion.buffer.into_vec();
+        }
+    }
+}
+
+fn wait<T>(slot: &mut Option<Waker>, cx: &Context<'_>) -> Poll<T> {
+    *slot = Some(cx.waker().clone());
+    Poll::Pending
+}
+
+impl From<Violation> for io::Error {
+    fn from(violation: Violation) -> Self {
+        Self::new(io::ErrorKind::InvalidData, violation)
+    }
+}
+
+pub(super) fn io_error(error: Error) -> io::Error {
+    let kind = match &error {
+        Error::Io(error) => error.kind(),
+        Error::Closed => io::ErrorKind::BrokenPipe,
+        Error::ConnectionRefused | Error::Rejected(_) => io::ErrorKind::ConnectionRefused,
+        Error::TimedOut(_) => io::ErrorKind::TimedOut,
+        Error::InvalidArgument(_) => io::ErrorKind::InvalidInput,
+        _ => io::ErrorKind::ConnectionReset,
+    };
+    io::Error::new(kind, error)
+}

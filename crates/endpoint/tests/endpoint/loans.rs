@@ -1,0 +1,68 @@
+//! The two ways to end a loan.
+
+use std::time::Duration;
+
+use iwarp_endpoint::{Access, Builder, Connection, Error};
+
+use crate::{on_both_runtimes, pair, pair_with, pattern};
+
+/// A message goes there and back, behind all that `from` has written.
+async fn assert_alive(from: &Connection, to: &Connection) {
+    from.send("ping").await.unwrap();
+    to.send(to.recv().await.unwrap().unwrap()).await.unwrap();
+    assert_eq!(from.recv().await.unwrap().unwrap(), "ping");
+}
+
+#[test]
+fn a_call_that_times_out_survives_its_late_answer() {
+    on_both_runtimes(async || {
+        let (client, server) = pair().await;
+        let mut late = None;
+        let call = async {
+            let loan = client.lend(vec![0; 200_000], Access::REMOTE_WRITE).unwrap();
+            late = Some(loan.remote());
+            client.recv().await
+        };
+        tokio::time::timeout(Duration::from_millis(1), call).await.unwrap_err();
+        let next = client.lend(vec![0; 200_000], Access::REMOTE_WRITE).unwrap();
+        server.write(pattern(1, 200_000), late.unwrap()).await.unwrap();
+        assert_alive(&server, &client).await;
+        assert!(next.revoke() == [0; 200_000]);
+    });
+}
+
+#[test]
+fn a_revoked_loan_terminates_a_late_peer() {
+    on_both_runtimes(async || {
+        let (client, server) = pair().await;
+        let loan = server.lend(vec![1; 4], Access::REMOTE_WRITE).unwrap();
+        let at = loan.remote();
+        assert_eq!(loan.revoke(), [1; 4]);
+        client.write("late", at).await.unwrap();
+        assert!(matches!(client.closed().await, Err(Error::Terminated(_))));
+    });
+}
+
+#[test]
+fn late_reads_get_the_true_bytes_within_the_budget_and_never_false_ones() {
+    on_both_runtimes(async || {
+        let (client, server) = pair_with(Builder::new().retired_bytes(2000)).await;
+        let retired = [0, 1, 2].map(|n| server.lend(pattern(n, 1000), Access::REMOTE_READ).unwrap().remote());
+        for n in [1, 2] {
+            assert_eq!(client.read(retired[n], 1000).await.unwrap(), pattern(n, 1000));
+        }
+        assert!(matches!(client.read(retired[0], 1000).await, Err(Error::Terminated(_))));
+    });
+}
+
+#[test]
+fn a_retired_loan_grants_no_more_than_it_did() {
+    on_both_runtimes(async || {
+        for (access, len) in [(Access::REMOTE_WRITE, 9), (Access::REMOTE_READ, 8)] {
+            let (client, server) = pair().await;
+            let at = server.lend(vec![0; 8], access).unwrap().remote();
+            client.write(vec![0; len], at).await.unwrap();
+            assert!(matches!(client.closed().await, Err(Error::Terminated(_))));
+        }
+    });
+}

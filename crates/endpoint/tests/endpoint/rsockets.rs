@@ -1,0 +1,172 @@
+//! The byte stream against a scripted peer, whose bytes are written out here from librdmacm's layouts.
+
+use std::io::ErrorKind;
+
+use iwarp_endpoint::{Access, Builder, Connection, Error, Loan, RemoteAddress, Stag, Stream, StreamListener};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::{on_both_runtimes, until_stalled};
+
+const CREDITS: u32 = 4 << 29;
+const DISCONNECT: u32 = 7 << 29;
+const KEEP_ALIVE: u32 = 7 << 29 | 1;
+const SHUTDOWN: u32 = 7 << 29 | 2;
+
+fn hello(credits: u16, table: (RemoteAddress, u32), buffer: (RemoteAddress, u32)) -> Vec<u8> {
+    let mut bytes = [&[1, 2][..], &credits.to_be_bytes(), &[0; 4]].concat();
+    for (at, len) in [table, buffer] {
+        bytes.extend([&at.offset.to_be_bytes()[..], &at.stag.0.to_be_bytes(), &len.to_be_bytes()].concat());
+    }
+    bytes
+}
+
+fn entry(at: RemoteAddress, len: u32) -> Vec<u8> {
+    [&at.offset.to_le_bytes()[..], &at.stag.0.to_le_bytes(), &len.to_le_bytes()].concat()
+}
+
+struct Peer {
+    connection: Connection,
+    table: Loan,
+    buffer: Loan,
+    /// The table and the first buffer in the stream's hello.
+    their_table: RemoteAddress,
+    their_buffer: RemoteAddress,
+}
+
+impl Peer {
+    /// A stream with two buffers of 8 bytes, and its peer, which grants 16 credits and 100 bytes.
+    async fn new() -> (Stream, Self) {
+        let listener = Builder::new().bind_screening("127.0.0.1:0").await.unwrap();
+        let settings = Stream::builder().window(16);
+        let (stream, peer) = tokio::join!(settings.connect(listener.local_addr()), async {
+            let incoming = listener.next().await.unwrap();
+            let theirs = incoming.private_data();
+            let address = |start: usize| {
+                let stag = Stag(u32::from_be_bytes(theirs[start + 8..][..4].try_into().unwrap()));
+                RemoteAddress::new(stag, u64::from_be_bytes(theirs[start..][..8].try_into().unwrap()))
+            };
+            let (their_table, their_buffer) = (address(8), address(24));
+            assert_eq!(theirs[..8], [1, 0, 1, 0, 0, 0, 0, 0]);
+            assert_eq!(theirs[8..], hello(0, (their_table, 2), (their_buffer, 8))[8..]);
+            let [table, buffer] =
+                [32, 100].map(|len| incoming.lend(vec![0; len], Access::REMOTE_WRITE).unwrap());
+            let connection = incoming.accept_with(hello(16, (table.remote(), 2), (buffer.remote(), 100)));
+            Self { connection: connection.unwrap(), table, buffer, their_table, their_buffer }
+        });
+        (stream.unwrap(), peer)
+    }
+
+    async fn say(&self, notice: u32) {
+        self.connection.send(notice.to_le_bytes()).await.unwrap();
+    }
+
+    async fn hear(&self) -> u32 {
+        u32::from_le_bytes(self.connection.recv().await.unwrap().unwrap()[..].try_into().unwrap())
+    }
+}
+
+#[test]
+fn the_wire_has_librdmacms_layouts() {
+    on_both_runtimes(async || {
+        let (mut stream, peer) = Peer::new().await;
+        assert_eq!(peer.hear().await, CREDITS | 256);
+        assert_eq!(peer.table.to_vec()[28..], [8, 0, 0, 0]);
+
+        peer.connection.write("12345678", peer.their_buffer).await.unwrap();
+        peer.say(KEEP_ALIVE).await;
+        peer.say(8).await;
+        assert_eq!(stream.read_u64().await.unwrap().to_be_bytes(), *b"12345678");
+        assert_eq!(peer.hear().await, CREDITS | 257);
+        assert_eq!(peer.table.to_vec()[..16], entry(peer.their_buffer, 8));
+
+        let second = peer.connection.lend(vec![0; 3], Access::REMOTE_WRITE).unwrap();
+        peer.connection.write(entry(second.remote(), 3), peer.their_table + 16).await.unwrap();
+        peer.say(CREDITS | 1 << 16 | 16).await;
+        stream.write_all(&[7; 103]).await.unwrap();
+        stream.shutdown().await.unwrap();
+        assert_eq!([peer.hear().await, peer.hear().await, peer.hear().await], [100, 3, SHUTDOWN]);
+        assert_eq!((peer.buffer.to_vec(), second.to_vec()), (vec![7; 100], vec![7; 3]));
+        drop(stream);
+        assert_eq!(peer.hear().await, DISCONNECT);
+    });
+}
+
+#[test]
+fn some_credits_are_left_for_the_notices_that_take_none() {
+    on_both_runtimes(async || {
+        let (mut stream, peer) = Peer::new().await;
+        tokio::spawn(async move { while stream.write_u8(1).await.is_ok() {} });
+        assert_eq!(peer.hear().await, CREDITS | 256);
+        for (limit, sends) in [(16, 9), (24, 17)] {
+            peer.say(CREDITS | limit).await;
+            for _ in 0..8 {
+                assert_eq!(peer.hear().await, 1);
+            }
+            until_stalled(|| peer.connection.counters().received.sends).await;
+            assert_eq!(peer.connection.counters().received.sends, sends);
+        }
+    });
+}
+
+#[test]
+fn a_false_notice_ends_the_stream_with_its_cause() {
+    let words = |words: &[u32]| words.iter().map(|word| word.to_le_bytes().to_vec()).collect::<Vec<_>>();
+    on_both_runtimes(async || {
+        for (notices, cause) in [
+            (words(&[9]), "9 bytes where its buffer has room for 8"),
+            (words(&[8, 8, 1]), "1 bytes where its buffer has room for 0"),
+            (words(&[CREDITS | 17]), "credits from 16 to 17"),
+            (words(&[CREDITS | 15]), "credits from 16 to 15"),
+            (words(&[1 << 29]), "unknown notice 0x20000000"),
+            (vec![vec![0; 3]], "a message of 3 bytes"),
+        ] {
+            let (mut stream, peer) = Peer::new().await;
+            for notice in notices {
+                peer.connection.send(notice).await.unwrap();
+            }
+            let _ = peer.connection.closed().await;
+            let error = stream.read_to_end(&mut Vec::new()).await.unwrap_err();
+            assert!(error.kind() == ErrorKind::InvalidData && error.to_string().contains(cause), "{error}");
+            assert_eq!(stream.write(b"x").await.unwrap_err().kind(), ErrorKind::InvalidData);
+        }
+    });
+}
+
+#[test]
+fn a_false_address_ends_the_stream() {
+    on_both_runtimes(async || {
+        for offset in [u64::MAX, 0] {
+            let (mut stream, peer) = Peer::new().await;
+            let nowhere = entry(RemoteAddress::new(Stag(1), offset), u32::MAX);
+            peer.connection.write(nowhere, peer.their_table + 16).await.unwrap();
+            peer.say(CREDITS | 16).await;
+            let error = tokio::io::copy(&mut tokio::io::repeat(0), &mut stream).await.unwrap_err();
+            let cause = if offset == 0 { "Terminate" } else { "the end of the address space" };
+            assert!(error.to_string().contains(cause), "{error}");
+        }
+    });
+}
+
+#[test]
+fn a_false_hello_is_rejected_with_its_cause() {
+    on_both_runtimes(async || {
+        let listener = StreamListener::bind("127.0.0.1:0").await.unwrap();
+        let (at, end) = (RemoteAddress::default(), RemoteAddress::new(Stag(1), u64::MAX - 31));
+        let good = hello(16, (at, 2), (at, 8));
+        for (hello, cause) in [
+            (good[..39].to_vec(), "39 bytes"),
+            ([&[2], &good[1..]].concat(), "version 2"),
+            ([&[1, 1], &good[2..]].concat(), "big-endian"),
+            (hello(0, (at, 2), (at, 8)), "no credits"),
+            (hello(16, (at, 1), (at, 8)), "1 entries"),
+            (hello(16, (at, 2), (at, 0)), "empty"),
+            (hello(16, (end, 2), (at, 8)), "address space"),
+            (hello(16, (at, 2), (end, 32)), "address space"),
+        ] {
+            let error = Builder::new().private_data(hello).connect(listener.local_addr()).await.unwrap_err();
+            assert!(matches!(error, Error::Rejected(_)) && error.to_string().contains(cause), "{error}");
+        }
+        let padded = Builder::new().private_data([good, vec![0; 4]].concat());
+        padded.connect(listener.local_addr()).await.unwrap();
+    });
+}
