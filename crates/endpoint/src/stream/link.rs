@@ -6,10 +6,11 @@
 use std::io::{self, IoSlice};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use rnic_sim::{
-    Access, Buffer, Completion, CompletionQueue, Error, MemoryRegion, ProtectionDomain, QueuePair,
-    RecvRequest, SendRequest,
+    Access, Buffer, Completion, CompletionQueue, ConnectionInfo, Error, MemoryRegion, ProtectionDomain,
+    QueuePair, RecvRequest, Role, SendRequest,
 };
 use tokio::io::ReadBuf;
 
@@ -28,6 +29,10 @@ const SEND_DEPTH: usize = BUSY_FROM + 4;
 /// The most bytes in one Write, and how many may wait for TCP before the writer does. The copy of this many
 /// is still in the processor's cache when the CRC and the kernel read it.
 const CHUNK: usize = 256 << 10;
+
+/// Linux siw offers no RTR, and drops a connection if it finds bytes right behind the MPA Reply. So without an
+/// RTR, a responder writes once the initiator has, or else after this long.
+const FIRST_WORD_DELAY: Duration = Duration::from_millis(250);
 
 /// The ids of requests: the Write and the notice of data, and all else.
 const DATA_WRITE: u64 = 0;
@@ -72,6 +77,8 @@ pub(super) struct Link {
 struct State {
     sender: Sender,
     receiver: Receiver,
+    /// Whether [`FIRST_WORD_DELAY`] is over, or does not apply.
+    may_speak: bool,
     /// This side has said that it will write no more.
     shut_down: bool,
     /// Why nothing more can be written. Reading reports it too, unless it is a clean close.
@@ -91,11 +98,12 @@ struct State {
 
 impl Link {
     /// Starts the task of a queue pair that has connected.
-    pub(super) fn start(parts: Parts, peer: &Hello) -> Arc<Self> {
+    pub(super) fn start(parts: Parts, peer: &Hello, info: &ConnectionInfo) -> Arc<Self> {
         let buffers = parts.buffers.each_ref().map(MemoryRegion::remote);
         let state = State {
             sender: Sender::new(peer),
             receiver: Receiver::new(buffers, parts.hello().buffer.len, peer),
+            may_speak: info.role == Role::Initiator || info.rtr.is_some(),
             shut_down: false,
             ending: None,
             loss: None,
@@ -171,9 +179,11 @@ impl Link {
     }
 
     /// Ends the outgoing direction, behind what was written. It fails if the connection has.
-    pub(super) fn shut_down(&self) -> io::Result<()> {
+    pub(super) fn poll_shut_down(&self, cx: &Context<'_>) -> Poll<io::Result<()>> {
         self.with_state(|state| {
-            if state.receiver.has_ended() {
+            if !state.may_speak && state.ending.is_none() {
+                return wait(&mut state.writer, cx);
+            } else if state.receiver.has_ended() {
                 self.disconnect(state);
             } else if !state.shut_down && state.ending.is_none() {
                 self.post(state, None, CONTROL, Notice::Shutdown);
@@ -181,8 +191,8 @@ impl Link {
             state.shut_down = true;
             self.pump(state);
             match &state.ending {
-                None | Some(Error::Closed) => Ok(()),
-                Some(error) => Err(io_error(error.clone())),
+                None | Some(Error::Closed) => Poll::Ready(Ok(())),
+                Some(error) => Poll::Ready(Err(io_error(error.clone()))),
             }
         })
     }
@@ -213,6 +223,10 @@ impl Link {
                 let _ = self.parts.qp.closed().await;
             };
             let late_completions = async {
+                if !self.state.lock().may_speak {
+                    let _ = tokio::time::timeout(FIRST_WORD_DELAY, self.parts.completions.ready()).await;
+                    self.with_state(State::allow_speaking);
+                }
                 loop {
                     self.with_state(|state| self.pump(state));
                     self.parts.completions.ready().await;
@@ -244,6 +258,7 @@ impl Link {
     }
 
     fn on_notice(&self, state: &mut State, notice: Notice) -> Result<(), Violation> {
+        state.allow_speaking();
         match notice {
             Notice::Data(len) => state.receiver.on_data(len)?,
             Notice::Credits(limit) => {
@@ -270,7 +285,9 @@ impl Link {
 
     fn disconnect(&self, state: &mut State) {
         if state.ending.is_none() {
-            self.post(state, None, CONTROL, Notice::Disconnect);
+            if state.may_speak {
+                self.post(state, None, CONTROL, Notice::Disconnect);
+            }
             state.end(Error::Closed);
             self.parts.qp.disconnect();
         }
@@ -278,7 +295,7 @@ impl Link {
 
     /// How many bytes can be written now.
     fn room(&self, state: &mut State) -> usize {
-        if state.outstanding >= BUSY_FROM || state.unsent_bytes >= CHUNK {
+        if !state.may_speak || state.outstanding >= BUSY_FROM || state.unsent_bytes >= CHUNK {
             return 0;
         }
         let take_entry = |slot: usize| {
@@ -339,6 +356,12 @@ impl State {
     fn end(&mut self, ending: Error) {
         self.ending.get_or_insert(ending);
         self.wake_writer();
+    }
+
+    fn allow_speaking(&mut self) {
+        if !std::mem::replace(&mut self.may_speak, true) {
+            self.wake_writer();
+        }
     }
 
     fn wake_writer(&mut self) {

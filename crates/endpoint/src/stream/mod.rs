@@ -48,6 +48,13 @@ const MAX_WINDOW: usize = 1 << 30;
 /// A write leaves at once, as with `TCP_NODELAY`, so put a `BufWriter` round many small ones. `flush` waits
 /// until TCP has every byte. Dropping the stream closes it in the background, behind what was written; flush
 /// first if the runtime is about to stop.
+///
+/// # Linux siw
+///
+/// siw 6.12 reports a false CRC error if TCP splits an FPDU between its pad and its CRC. Bursts of writes
+/// whose lengths are no multiple of four bring that about. Avoid it with
+/// `builder().wire(|wire| wire.align_fpdus(true))`, or with `crc(false)`. And since siw opens without an RTR,
+/// a server that speaks before its siw client does waits 250 ms first.
 pub struct Stream {
     link: Arc<Link>,
     info: ConnectionInfo,
@@ -66,7 +73,7 @@ impl Stream {
 
     fn new(parts: Parts, peer: &Hello) -> Result<Self, Error> {
         let info = parts.qp.info().ok_or(Error::NotConnected)?;
-        Ok(Self { link: Link::start(parts, peer), info })
+        Ok(Self { link: Link::start(parts, peer, &info), info })
     }
 
     /// This side's TCP address.
@@ -122,7 +129,7 @@ impl AsyncWrite for Stream {
 
     /// Half-closes: the peer reads to the end of the stream, and can go on writing.
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.link.shut_down()?;
+        ready!(self.link.poll_shut_down(cx))?;
         self.link.poll_flush(cx)
     }
 }

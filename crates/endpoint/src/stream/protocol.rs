@@ -308,7 +308,8 @@ impl Receiver {
     /// The next update to send, if one is due.
     pub(crate) fn update(&mut self) -> Option<Update> {
         let len = u64::from(self.buffer_len);
-        let has_free_buffer = self.offered + len <= self.consumed + SLOTS as u64 * len;
+        // The second buffer is offered once data has come, so that an idle responder does not speak first.
+        let has_free_buffer = self.arrived > 0 && self.offered + len <= self.consumed + SLOTS as u64 * len;
         if self.ended || !has_free_buffer && self.used_credits < CREDITS / 2 {
             return None;
         }

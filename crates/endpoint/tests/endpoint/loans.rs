@@ -47,7 +47,8 @@ fn a_revoked_loan_terminates_a_late_peer() {
 fn late_reads_get_the_true_bytes_within_the_budget_and_never_false_ones() {
     on_both_runtimes(async || {
         let (client, server) = pair_with(Builder::new().retired_bytes(2000)).await;
-        let retired = [0, 1, 2].map(|n| server.lend(pattern(n, 1000), Access::REMOTE_READ).unwrap().remote());
+        let retired = [0, 1, 2]
+            .map(|n| server.lend(pattern(n, 1000)[..].into(), Access::REMOTE_READ).unwrap().remote());
         for n in [1, 2] {
             assert_eq!(client.read(retired[n], 1000).await.unwrap(), pattern(n, 1000));
         }

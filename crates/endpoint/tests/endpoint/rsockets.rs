@@ -69,12 +69,11 @@ impl Peer {
 fn the_wire_has_librdmacms_layouts() {
     on_both_runtimes(async || {
         let (mut stream, peer) = Peer::new().await;
-        assert_eq!(peer.hear().await, CREDITS | 256);
-        assert_eq!(peer.table.to_vec()[28..], [8, 0, 0, 0]);
-
         peer.connection.write("12345678", peer.their_buffer).await.unwrap();
         peer.say(KEEP_ALIVE).await;
         peer.say(8).await;
+        assert_eq!(peer.hear().await, CREDITS | 257);
+        assert_eq!(peer.table.to_vec()[28..], [8, 0, 0, 0]);
         assert_eq!(stream.read_u64().await.unwrap().to_be_bytes(), *b"12345678");
         assert_eq!(peer.hear().await, CREDITS | 257);
         assert_eq!(peer.table.to_vec()[..16], entry(peer.their_buffer, 8));
@@ -96,8 +95,7 @@ fn some_credits_are_left_for_the_notices_that_take_none() {
     on_both_runtimes(async || {
         let (mut stream, peer) = Peer::new().await;
         tokio::spawn(async move { while stream.write_u8(1).await.is_ok() {} });
-        assert_eq!(peer.hear().await, CREDITS | 256);
-        for (limit, sends) in [(16, 9), (24, 17)] {
+        for (limit, sends) in [(16, 8), (24, 16)] {
             peer.say(CREDITS | limit).await;
             for _ in 0..8 {
                 assert_eq!(peer.hear().await, 1);

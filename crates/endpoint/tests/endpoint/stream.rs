@@ -5,6 +5,7 @@ use std::io::{ErrorKind, IoSlice};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
@@ -69,6 +70,20 @@ fn either_end_can_half_close_and_still_read() {
                 second.shutdown().await.unwrap();
             };
             assert!(tokio::join!(read_all(&mut first), answer).0 == pattern(0, 100_000));
+        }
+    });
+}
+
+#[test]
+fn a_server_can_speak_first_to_a_client_without_an_rtr_but_not_at_once() {
+    on_both_runtimes(async || {
+        for greeting in ["", "220 ready"] {
+            let start = Instant::now();
+            let (client, mut server) = streams(StreamBuilder::new().wire(|wire| wire.rtr([]))).await;
+            server.write_all(greeting.as_bytes()).await.unwrap();
+            server.shutdown().await.unwrap();
+            assert_eq!(read_all(client).await, greeting.as_bytes());
+            assert!(start.elapsed() >= Duration::from_millis(250));
         }
     });
 }

@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# iwarp-endpoint against rdma-core's own rstream and rping on Linux siw, each way round. Both ends check the bytes.
+# shellcheck source=tests/interop/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+# against SERVER-SIDE PROGRAM 'OUR NUMBERS' 'ITS FLAGS' 'ITS SERVER FLAGS' 'ITS CLIENT FLAGS' PATTERN
+against() {
+  local server
+  if [ "$1" = ours ]; then
+    # shellcheck disable=SC2086
+    timeout 120 stock_peer "$2" listen "$SIW_HOST:$port" $3 >ours &
+    server=$!
+    listening ours
+    on siw "$2 -p $port $4 $6 $SIW_HOST" | tee theirs
+  else
+    on siw "$2 -p $port $4 $5 $SIW_GUEST" | tee theirs &
+    server=$!
+    listening siw
+    # shellcheck disable=SC2086
+    timeout 120 stock_peer "$2" connect "$SIW_GUEST:$port" $3 >ours
+  fi
+  wait $server
+  grep -x passed ours
+  grep -E "$7" theirs
+}
+
+# rstream_ SERVER-SIDE ITERATIONS COUNT SIZE [FLAGS]. It prints its row of figures only if every byte was right.
+rstream_() { against "$1" rstream "$2 $3 $4" "-T v -I $2 -C $3 -S $4 ${5:-}" -b -s '^custom '; }
+rping_() { against "$1" rping "5 4000" "-C 5 -S 4000 -V -v" "-s -a" "-c -a" 'ping data'; }
+
+for server in ours siw; do
+  siw_set
+  check "rstream, ping-pong, $server listening" rstream_ $server 300 1 64
+  check "rstream, bursts that use up the credits, $server listening" rstream_ $server 2 2000 4
+  check "rstream, bursts of an odd size, $server listening" rstream_ $server 2 1000 3
+  check "rstream, bulk, $server listening" rstream_ $server 2 3 1000003
+  check "rstream, blocking, with its smallest queues, $server listening" rstream_ $server 3 200 1500 "-T b -B 32768"
+  check "rping, $server listening" rping_ $server
+  siw_set peer_to_peer=1
+  check "rstream, polling, with an RTR, $server listening" rstream_ $server 3 20 50000 "-T a"
+done
