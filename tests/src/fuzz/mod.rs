@@ -3,17 +3,19 @@
 mod api;
 mod capture;
 mod connection;
+mod rsocket;
 mod wire;
 
 pub use self::api::api;
 pub use self::capture::capture;
 pub use self::connection::connection;
+pub use self::rsocket::rsocket;
 pub use self::wire::{fpdus, placement, portmap, rdmap, startup};
 
 pub type Target = fn(&[u8]);
 
 /// Every target, by the name of its program and of its corpus.
-pub const TARGETS: [(&str, Target); 8] = [
+pub const TARGETS: [(&str, Target); 9] = [
     ("startup", startup),
     ("fpdus", fpdus),
     ("placement", placement),
@@ -22,4 +24,5 @@ pub const TARGETS: [(&str, Target); 8] = [
     ("capture", capture),
     ("connection", connection),
     ("api", api),
+    ("rsocket", rsocket),
 ];
