@@ -159,6 +159,9 @@ def rows(seconds: float) -> tuple[list[Row], Callable[[], None]]:
         found = re.findall(r"register/(\S+) \.\.\. bench: +([\d,]+) ns", output)
         return {size: float(nanos.replace(",", "")) for size, nanos in found}
 
+    def endpoint(test: str) -> Figures:
+        return dict(json.loads(run(f"cargo bench -q -p iwarp-endpoint --bench endpoint -- {test} {seconds}")))
+
     def bandwidth(arguments: str) -> Figures:
         return perf(arguments, "gbit_per_s")
 
@@ -202,6 +205,10 @@ def rows(seconds: float) -> tuple[list[Row], Callable[[], None]]:
         Row("latency", ping, "us", "iwarp", "UCX", 1, lambda: latency() | ucx("-t tag_lat -s 64 -n 100000", 1, 1)),
         Row("latency", ping, "us", "iwarp", "libfabric", 1, lambda: latency() | libfabric()),
         Row("await", "Send, 64 B, .await", "us", "iwarp", "TCP", 1.15, lambda: latency("--await")),
+        Row("endpoint", "iwarp-endpoint, send of 64 B", "us", "endpoint", "rnic-sim", 1.1, lambda: endpoint("ping")),
+        Row("endpoint", "iwarp-endpoint, write of 1 MiB", "Gb/s", "endpoint", "rnic-sim", 0.95,
+            lambda: endpoint("write")),
+        Row("endpoint", "iwarp-endpoint, Stream", "Gb/s", "endpoint", "TCP", 0.6, lambda: endpoint("stream")),
         rate("Write", "ucp_put_bw"),
         rate("Send", "tag_bw"),
         Row("many", many, "Gb/s", "iwarp", "TCP", 0.8, lambda: bandwidth("write-bw -s 64k -q 1000")),
@@ -238,6 +245,8 @@ def main() -> None:
         subprocess.run(["cargo", "build", "-q", "--release", "--workspace"], check=True)
         if any(row.name == "register" for row in table):
             subprocess.run(["cargo", "bench", "-q", "-p", "iwarp-tests", "--no-run"], check=True)
+        if any(row.name == "endpoint" for row in table):
+            run("cargo bench -q -p iwarp-endpoint --bench endpoint --no-run")
         # Some rivals listen on every address.
         os.execvp("unshare", ["unshare", "--net", sys.executable, __file__, "--inside", *sys.argv[1:]])
     run("ip link set lo up")

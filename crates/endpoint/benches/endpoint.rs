@@ -21,7 +21,7 @@ type Announce = oneshot::Sender<SocketAddr>;
 
 const ANY_PORT: &str = "127.0.0.1:0";
 const MIB: usize = 1 << 20;
-const TURNS: u32 = 5;
+const TURNS: u32 = 15;
 /// The Writes that the baseline keeps posted. Ours are awaited one by one, as users write them.
 const POSTED_WRITES: usize = 16;
 
@@ -50,22 +50,26 @@ fn median(mut figures: Vec<f64>) -> f64 {
     figures[figures.len() / 2]
 }
 
-/// Returns the client's figure.
-fn run(
-    server: impl AsyncFnOnce(Announce) -> Result + Send + 'static,
-    client: impl AsyncFnOnce(SocketAddr, Duration) -> Result<f64>,
-    time: Duration,
-) -> f64 {
-    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+/// Runs each end as a task, and returns the client's figure.
+fn run<S, C>(server: fn(Announce) -> S, client: fn(SocketAddr, Duration) -> C, time: Duration) -> f64
+where
+    S: Future<Output = Result> + Send + 'static,
+    C: Future<Output = Result<f64>> + Send + 'static,
+{
     let (announce, address) = oneshot::channel();
-    let server = thread::spawn(move || runtime().block_on(server(announce)).unwrap());
-    let figure = runtime().block_on(async { client(address.await?, time).await }).unwrap();
+    let server = thread::spawn(move || run_task(server(announce)));
+    let figure = run_task(client(address.blocking_recv().unwrap(), time));
     server.join().unwrap();
     figure
 }
 
+fn run_task<T: Send + 'static>(task: impl Future<Output = Result<T>> + Send + 'static) -> T {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(runtime.spawn(task)).unwrap().unwrap()
+}
+
 /// The median half round trip, in microseconds.
-async fn latency(time: Duration, mut round: impl AsyncFnMut() -> Result) -> Result<f64> {
+async fn latency<F: Future<Output = Result>>(time: Duration, round: impl Fn() -> F) -> Result<f64> {
     let (start, mut halves) = (Instant::now(), Vec::new());
     while start.elapsed() < time {
         let began = Instant::now();
@@ -95,7 +99,7 @@ async fn echo(announce: Announce) -> Result {
 
 async fn ping(address: SocketAddr, time: Duration) -> Result<f64> {
     let connection = Connection::connect(address).await?;
-    let round = async || {
+    let round = || async {
         connection.send([7; 64]).await?;
         connection.recv().await?.ok_or("closed")?;
         Ok(())
@@ -153,7 +157,7 @@ async fn queue_echo(announce: Announce) -> Result {
 async fn queue_ping(address: SocketAddr, time: Duration) -> Result<f64> {
     let (qp, cq) = queue_pair()?;
     qp.connect(address, &ConnectionOptions::new()).await?;
-    let round = async || {
+    let round = || async {
         qp.post_send(SendRequest::send(0, Buffer::inline(&[7; 64])).unsignaled())?;
         let received = cq.next().await.ok()?;
         Ok(qp.post_recv(RecvRequest::new(0, received.buffer))?)

@@ -69,3 +69,13 @@ pub use self::listener::{Incoming, Listener, ScreeningListener};
 pub use self::loan::Loan;
 pub use self::message::{Message, Payload, SendOptions};
 pub use self::stream::{Stream, StreamBuilder, StreamListener};
+
+/// `cargo test` compiles and runs the programs in the repository's README and guide.
+#[cfg(doctest)]
+mod pages {
+    #[doc = include_str!("../../../README.md")]
+    struct Readme;
+
+    #[doc = include_str!("../../../docs/guide.md")]
+    struct Guide;
+}

@@ -26,9 +26,12 @@ const RECEIVES: usize = CREDITS as usize + 16;
 const BUSY_FROM: usize = 64;
 /// That leaves room for one more pair of requests, and for the notices of a close.
 const SEND_DEPTH: usize = BUSY_FROM + 4;
-/// The most bytes in one Write, and how many may wait for TCP before the writer does. The copy of this many
-/// is still in the processor's cache when the CRC and the kernel read it.
-const CHUNK: usize = 256 << 10;
+/// The most bytes in one Write, and how many may wait for TCP before the writer does. With its framing and
+/// its notice, such a Write fits one 256 KiB turn of the device, and so one system call.
+const CHUNK: usize = 255 << 10;
+/// Bytes are copied in pieces of this size. For longer ones glibc uses `rep movsb`, which on AMD Zen drops from
+/// 25 to 2 GB/s if the target lies 16 bytes further into its page than the source, as consecutive `Vec`s do.
+const COPY_PIECE: usize = 2048;
 
 /// Linux siw offers no RTR, and drops a connection if it finds bytes right behind the MPA Reply. So without an
 /// RTR, a responder writes once the initiator has, or else after this long.
@@ -128,7 +131,8 @@ impl Link {
             {
                 unread.end = unread.end.min(unread.start + into.remaining());
                 state.receiver.consume(unread.len());
-                self.parts.buffers[index].with(|bytes| into.put_slice(&bytes[unread]));
+                self.parts.buffers[index]
+                    .with(|bytes| bytes[unread].chunks(COPY_PIECE).for_each(|piece| into.put_slice(piece)));
             }
             self.pump(state);
             match &state.ending {
@@ -158,7 +162,9 @@ impl Link {
             let mut chunk = std::mem::take(&mut state.spare);
             chunk.clear();
             for slice in slices {
-                chunk.extend_from_slice(&slice[..slice.len().min(room - chunk.len())]);
+                let taken = &slice[..slice.len().min(room - chunk.len())];
+                chunk.reserve(taken.len());
+                taken.chunks(COPY_PIECE).for_each(|piece| chunk.extend_from_slice(piece));
             }
             let len = chunk.len();
             let (to, notice) = state.sender.write(len);

@@ -38,6 +38,33 @@ fn a_slow_receiver_holds_the_sender_back_and_loses_nothing() {
 }
 
 #[test]
+fn a_shutdown_keeps_the_messages_that_are_on_their_way() {
+    on_both_runtimes(async || {
+        let (client, server) = pair().await;
+        for n in 0..100 {
+            server.send(pattern(n, 100)).await.unwrap();
+        }
+        client.shutdown().await.unwrap();
+        for n in 0..100 {
+            assert_eq!(client.recv().await.unwrap().unwrap(), pattern(n, 100));
+        }
+        assert!(client.recv().await.unwrap().is_none());
+    });
+}
+
+#[test]
+fn a_receiver_that_is_behind_can_still_read() {
+    on_both_runtimes(async || {
+        let (client, server) = pair_with(narrow()).await;
+        let loan = client.lend(vec![7], Access::REMOTE_READ).unwrap();
+        for _ in 0..100 {
+            client.send("unread").await.unwrap();
+        }
+        assert_eq!(server.read(loan.remote(), 1).await.unwrap(), [7]);
+    });
+}
+
+#[test]
 fn thousands_of_tasks_share_both_ends() {
     const TASKS: u64 = 3000;
     on_both_runtimes(async || {
