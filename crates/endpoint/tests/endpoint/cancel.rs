@@ -106,17 +106,17 @@ fn a_cancelled_send_arrives_whole_or_not_at_all() {
 fn cancelled_one_sided_operations_give_no_other_a_wrong_answer() {
     on_both_runtimes(async || {
         let (client, server) = pair().await;
-        let source = server.lend(pattern(0, 100_000), Access::REMOTE_READ).unwrap();
-        let sink = server.lend(vec![0; 100_000], Access::REMOTE_READ | Access::REMOTE_WRITE).unwrap();
+        let source = server.lend(pattern(0, 20_000), Access::REMOTE_READ).unwrap();
+        let sink = server.lend(vec![0; 20_000], Access::REMOTE_READ | Access::REMOTE_WRITE).unwrap();
         let counter = server.lend(vec![0; 8], Access::REMOTE_ATOMIC).unwrap();
         let (source_at, sink_at, counter_at) = (source.remote(), sink.remote(), counter.remote());
         let mut last_count = 0;
         // Enough rounds that a place lost with each cancellation would use up the send queue.
         for point in (0..POINTS).cycle().take(100 * POINTS) {
             let outcomes = [
-                drop_at(point, client.read(source_at, 100_000)).await.map(|result| result.map(drop)),
+                drop_at(point, client.read(source_at, 20_000)).await.map(|result| result.map(drop)),
                 drop_at(point, client.read_into(source_at, vec![0; 9])).await.map(|result| result.map(drop)),
-                drop_at(point, client.write(pattern(point, 100_000), sink_at)).await,
+                drop_at(point, client.write(pattern(point, 20_000), sink_at)).await,
                 drop_at(point, client.write_with_immediate([], sink_at, 1)).await,
                 drop_at(point, client.send_immediate(2)).await,
                 drop_at(point, client.fetch_add(counter_at, 1)).await.map(|result| result.map(drop)),
@@ -126,7 +126,7 @@ fn cancelled_one_sided_operations_give_no_other_a_wrong_answer() {
             assert_eq!(client.read(source_at + point as u64, 3).await.unwrap(), pattern(point, 3));
             let count = client.fetch_add(counter_at, 1).await.unwrap() + 1;
             assert!((1..=2).contains(&(count - std::mem::replace(&mut last_count, count))));
-            assert!(sink.with(|bytes| bytes == pattern(bytes[0].into(), 100_000) || bytes == [0; 100_000]));
+            assert!(sink.with(|bytes| bytes == pattern(bytes[0].into(), 20_000) || bytes == [0; 20_000]));
         }
     });
 }

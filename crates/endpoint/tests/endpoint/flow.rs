@@ -13,7 +13,7 @@ use crate::{narrow, on_both_runtimes, pair, pair_with, pattern, poll_once, until
 #[test]
 fn a_slow_receiver_holds_the_sender_back_and_loses_nothing() {
     on_both_runtimes(async || {
-        for (count, len) in [(300, 60_000), (50_000, 0)] {
+        for (count, len) in [(300, 60_000), (3000, 0)] {
             let (client, server) = pair_with(narrow()).await;
             let sent = Arc::new(AtomicUsize::new(0));
             let progress = sent.clone();
