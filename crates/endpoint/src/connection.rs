@@ -177,7 +177,7 @@ impl Connection {
         self.driver().qp.closed().await
     }
 
-    /// Ends the connection at once with a Terminate, so that the peer sees an error. The operations that are
+    /// Ends the connection at once, with a Terminate if that cuts an operation off. The operations that are
     /// under way fail with [`Error::Aborted`].
     pub fn terminate(&self) {
         self.driver().qp.abort();

@@ -109,10 +109,8 @@ impl Loan {
     /// Ends the loan so that a peer which is late does no harm. Dropping a loan does the same, so a timeout
     /// needs no care.
     ///
-    /// A loan that the peer may only write is freed at once, and later Writes to it are thrown away. Any
-    /// other stays readable, because made-up bytes would be worse than an error. A connection keeps the
-    /// latest [64 MiB](crate::Builder::retired_bytes) of those; an older one is freed, and then takes only
-    /// Writes. Use [`revoke`](Self::revoke) for bytes that the peer must no longer see.
+    /// A connection keeps the latest [64 MiB](crate::Builder::retired_bytes) of retired loans, and an older one
+    /// counts as revoked. Use [`revoke`](Self::revoke) for bytes that the peer must no longer see.
     ///
     /// A connection remembers at least its latest 32,768 retired loans, and older ones count as revoked.
     /// That falls to 32 while the whole process remembers more than 524,288.
