@@ -11,6 +11,7 @@ use crate::{Event, Frame, Peer};
 
 /// The longest message that is put together.
 const MAX_MESSAGE: usize = 64 << 20;
+const SINK: RemoteAddress = RemoteAddress::new(Stag(0x5111_c001), 0x2000);
 /// The Sends that invalidate nothing.
 pub(crate) const SENDS: [Opcode; 2] = [Opcode::Send, Opcode::SendSolicited];
 /// An address for empty messages, which no peer may check.
@@ -92,12 +93,19 @@ impl Peer {
         self.nudge = settled.role == Role::Initiator;
         match (settled.role, settled.rtr) {
             (_, None) => {}
-            (Role::Initiator, Some(Rtr::Read)) => self.read(NOWHERE, 0).map(drop)?,
+            (Role::Initiator, Some(Rtr::Read)) => self.first_read()?,
             (Role::Initiator, Some(Rtr::Write)) => drop(self.send(Frame::write(NOWHERE, []))),
             (Role::Initiator, Some(Rtr::Send)) => drop(self.send(Frame::send([]))),
             (Role::Responder, Some(rtr)) => self.expect_rtr(rtr)?,
         }
         Ok(())
+    }
+
+    /// An empty Read whose Response shows that the far end's startup is over.
+    pub(crate) fn first_read(&mut self) -> Result<(), Mismatch> {
+        let _ = self.send(Frame::read(SINK, 0, NOWHERE));
+        let first = self.receive_by(self.startup_deadline());
+        check_response(self.finish_message(first, &[Opcode::ReadResponse])?, SINK, 0).map(drop)
     }
 
     /// The first FPDU must be this RTR. A Read is answered.
@@ -117,9 +125,8 @@ impl Peer {
 
     /// Reads `len` bytes of the far end's memory.
     pub fn read(&mut self, source: RemoteAddress, len: u32) -> Result<Vec<u8>, Mismatch> {
-        let sink = RemoteAddress::new(Stag(0x5111_c001), 0x2000);
-        let _ = self.send(Frame::read(sink, len, source));
-        self.expect_read_response(sink, len)
+        let _ = self.send(Frame::read(SINK, len, source));
+        self.expect_read_response(SINK, len)
     }
 
     /// Answers a Read Request with `data`.
@@ -199,15 +206,7 @@ impl Peer {
 
     /// A Read Response of `len` bytes to `sink` must come next. Returns its payload.
     pub fn expect_read_response(&mut self, sink: RemoteAddress, len: u32) -> Result<Vec<u8>, Mismatch> {
-        let response = self.expect(&[Opcode::ReadResponse])?;
-        let (to, got) = (response.address().unwrap_or_default(), response.payload.len());
-        let expected = format_args!("a Read Response of {len} bytes to {sink}");
-        Mismatch::unless(
-            (to, got) == (sink, len as usize),
-            expected,
-            format_args!("one of {got} bytes to {to}"),
-        )?;
-        Ok(response.payload)
+        check_response(self.expect(&[Opcode::ReadResponse])?, sink, len)
     }
 
     /// A Terminate with one of these causes, or with any if none is given, must come next. An adapter's
@@ -243,4 +242,15 @@ impl Peer {
         let event = self.receive_within(wait);
         Mismatch::unless(event == Event::Silence, Event::Silence, event)
     }
+}
+
+fn check_response(response: Message, sink: RemoteAddress, len: u32) -> Result<Vec<u8>, Mismatch> {
+    let (to, got) = (response.address().unwrap_or_default(), response.payload.len());
+    let expected = format_args!("a Read Response of {len} bytes to {sink}");
+    Mismatch::unless(
+        (to, got) == (sink, len as usize),
+        expected,
+        format_args!("one of {got} bytes to {to}"),
+    )?;
+    Ok(response.payload)
 }

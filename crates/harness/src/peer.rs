@@ -108,6 +108,8 @@ impl fmt::Debug for Cancel {
 pub struct Peer {
     stream: TcpStream,
     timeout: Duration,
+    /// Each step of startup may take this long, if that is above the timeout.
+    pub(crate) startup_patience: Duration,
     split: Split,
     role: Role,
     pub(crate) encoder: Encoder,
@@ -146,6 +148,7 @@ impl Peer {
         Ok(Self {
             stream,
             timeout: DEFAULT_TIMEOUT,
+            startup_patience: Duration::ZERO,
             split: Split::Whole,
             role: Role::Responder,
             encoder: Encoder::new(Framing::default()),
@@ -287,7 +290,7 @@ impl Peer {
 
     /// The far end's startup frame, or what came instead.
     pub fn receive_startup(&mut self) -> Event {
-        self.next(Instant::now() + self.timeout, |peer| {
+        self.next(self.startup_deadline(), |peer| {
             Some(match StartupFrame::parse(&peer.input, peer.role.peer()).transpose()? {
                 Ok(frame) => (frame.wire_len(), Event::Startup(frame)),
                 Err(error) => (peer.input.len(), Event::Malformed(error.to_string())),
@@ -322,6 +325,10 @@ impl Peer {
 
     pub(crate) fn deadline(&self) -> Instant {
         Instant::now() + self.timeout
+    }
+
+    pub(crate) fn startup_deadline(&self) -> Instant {
+        Instant::now() + self.timeout.max(self.startup_patience)
     }
 
     pub(crate) fn receive_by(&mut self, deadline: Instant) -> Event {

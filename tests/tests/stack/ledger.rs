@@ -1,9 +1,14 @@
-//! Every rule in specs/ is shown by something that exists, or is said not to apply.
+//! Every rule in specs/ is shown by something that exists, or is said not to apply. The rules that no
+//! other test happens to show have theirs here.
 
 use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
 
+use iwarp_harness::{Config, Event, Frame, Opcode, Peer};
+use iwarp_mpa::{Decoder, Encoder, Framing};
+use iwarp_tests::endpoint::{Endpoint, defaults, finish, pattern};
+use rnic_sim::{RemoteAddress, SendRequest, Stag};
 use toml::{Table, Value};
 
 /// Adds each test under `path` as `file::function`.
@@ -50,4 +55,55 @@ fn a_rule_with_no_evidence_or_with_unknown_evidence_is_a_problem() {
         let rule: Table = format!("section = '1'\ntext = 'A rule.'\n{evidence}").parse().unwrap();
         assert!(problem(&rule.into(), &HashSet::new()).is_some());
     }
+}
+
+#[test]
+fn markers_keep_their_places_past_4_gib_of_stream() {
+    const MARKED: Framing = Framing { crc: true, markers: true };
+    let (start, ulpdu) = ((1 << 32) - 1000, pattern(1500));
+    let (mut encoder, mut decoder, mut wire) =
+        (Encoder::at(MARKED, start), Decoder::at(MARKED, start), Vec::new());
+    (0..2).for_each(|_| encoder.encode(&ulpdu, &mut wire));
+    // The second marker lies at 2^32, and the second FPDU starts at byte 1,520.
+    for (at, pointer) in [(488, 488_u32), (1000, 1000), (1512, 1512), (2024, 504), (2536, 1016)] {
+        assert_eq!(wire[at..][..4], pointer.to_be_bytes(), "{at}");
+    }
+    while let Some(fpdu) = decoder.peek(&wire) {
+        assert!(fpdu.verify().is_ok() && fpdu.to_vec() == ulpdu);
+        let len = fpdu.wire().len();
+        decoder.advance(len);
+        wire.drain(..len);
+    }
+    assert!(wire.is_empty());
+}
+
+#[test]
+fn from_startup_to_the_close_the_stream_is_nothing_but_rdma_messages() {
+    let (ours, theirs) = (Endpoint::default(), RemoteAddress::new(Stag(0x100), 0));
+    let (listener, region) = (ours.listen(&defaults()), ours.region(100_000));
+    let (mut peer, config) = (Peer::connect(listener.local_addr()).unwrap(), Config::default());
+    let request = config.request(b"").unwrap();
+    peer.send_startup(&request);
+    finish(listener.next()).unwrap().accept(&ours.qp).unwrap();
+    let settled = config.conclude(&request, &peer.expect_startup().unwrap()).unwrap();
+    peer.enter(&settled).unwrap();
+    ours.run(SendRequest::send(0, pattern(5)));
+    ours.run(SendRequest::write(0, pattern(3001), theirs));
+    ours.post(SendRequest::read(0, vec![0; 7], theirs));
+    let _ = peer.send(Frame::read(theirs, 100_000, region.remote()));
+
+    // A stray byte would spoil a CRC, or be left over before the close, where the decoder names it.
+    let mut messages = Vec::new();
+    loop {
+        let event = peer.receive();
+        let Some(segment) = event.segment() else { break assert_eq!(event, Event::Closed) };
+        messages.extend(segment.opcode().filter(|_| segment.header.last));
+        if segment.header.last && messages.len() == 4 {
+            let _ = peer.send(Frame::write(theirs, [0]));
+        }
+    }
+    assert_eq!(messages.pop(), Some(Opcode::Terminate));
+    messages.sort_by_key(|opcode| *opcode as u8);
+    assert_eq!(messages, [Opcode::Write, Opcode::ReadRequest, Opcode::ReadResponse, Opcode::Send]);
+    assert_eq!(peer.violations(), []);
 }

@@ -174,7 +174,7 @@ fn a_failure_shows_its_evidence_and_exits_with_1_and_no_peer_with_2() {
         assert!(report.contains(text), "{report}");
     }
     let mute = TcpListener::bind("127.0.0.1:0").unwrap();
-    iwarp(&format!("check {} --timeout 0.1", mute.local_addr().unwrap())).exits(2);
+    iwarp(&format!("check {} --timeout 0.1 --recovery 0.1", mute.local_addr().unwrap())).exits(2);
     iwarp("check 127.0.0.1:0 --recovery 0.2").exits(2);
     iwarp("fuzz").exits(2);
 }

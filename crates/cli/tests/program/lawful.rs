@@ -192,7 +192,7 @@ fn a_peer_may_reject_a_bad_request_before_it_closes() {
 #[test]
 fn a_peer_that_wants_its_request_in_one_piece_breaks_no_must() {
     let closes = Answers(|bytes| request(bytes).is_none().then(Vec::new));
-    assert_lawful(closes, &[("5044/7.1.2/survives-early-close", Seen::Pass, "TCP close")]);
+    assert_lawful(closes, &[("5044/7.1.2/split-key", Seen::FailShould, "TCP close")]);
 }
 
 #[test]

@@ -38,7 +38,15 @@ pub(super) struct FarEnd {
 }
 
 impl FarEnd {
+    /// Some kernels crash if a connection is given up in the middle of startup. So a far end that is slow
+    /// to start gets as long as one that has died.
     pub(super) fn connect(&self) -> io::Result<Session> {
+        let mut session = self.open()?;
+        session.startup_patience = self.target.recovery;
+        Ok(session)
+    }
+
+    fn open(&self) -> io::Result<Session> {
         let Kind::Service(private_data) = &self.kind else { return self.target.open().map(Session::new) };
         // A core with a single connection needs a moment before it listens again.
         let start = Instant::now();
@@ -54,12 +62,14 @@ impl FarEnd {
 
     /// A plain round on a fresh connection.
     pub(super) fn ping(&self) -> Result<(), Untestable> {
-        let Kind::Service(_) = self.kind else { return ping(&self.target) };
+        let untestable =
+            if let Kind::Service(_) = self.kind { Untestable::Service } else { Untestable::Ping };
         let mut session = self.connect()?;
-        session.start(&self.target.config).and_then(|_| session.ping()).map_err(Untestable::Service)
+        session.start(&self.target.config).and_then(|_| session.ping()).map_err(untestable)
     }
 }
 
+/// A plain round of rping on a fresh connection.
 pub(crate) fn ping(target: &Target) -> Result<(), Untestable> {
     let mut session = Session::new(target.open()?);
     session.start(&target.config).and_then(|_| session.ping()).map_err(Untestable::Ping)

@@ -1,9 +1,10 @@
 //! Runs cases against one target, and watches that it stays alive.
 
+use std::io::ErrorKind;
 use std::ops::ControlFlow;
 use std::time::Instant;
 
-use super::far_end::{self, FarEnd, Kind, Untestable};
+use super::far_end::{FarEnd, Kind, Untestable};
 use super::report::{Entry, Report};
 use super::trial::{Stop, Trial};
 use super::{Case, Level, Outcome, Verdict, agent};
@@ -22,12 +23,15 @@ pub struct Runner {
 impl Runner {
     /// Makes sure that a plain ping works, and finds out whether the far end is the agent.
     pub fn new(target: Target) -> Result<Self, Untestable> {
-        far_end::ping(&target)?;
-        let has_agent = target.role() == Role::Responder && {
-            let reply = target.open()?.initiate(&target.config, agent::HELLO);
-            reply.is_ok_and(|reply| reply.private_data.starts_with(agent::HELLO))
-        };
-        Ok(Self::with(FarEnd { target, kind: if has_agent { Kind::Agent } else { Kind::Rping } }))
+        let mut far_end = FarEnd { target, kind: Kind::Rping };
+        far_end.ping()?;
+        if far_end.target.role() == Role::Responder {
+            let reply = far_end.connect()?.initiate(&far_end.target.config, agent::HELLO);
+            if reply.is_ok_and(|reply| reply.private_data.starts_with(agent::HELLO)) {
+                far_end.kind = Kind::Agent;
+            }
+        }
+        Ok(Self::with(far_end))
     }
 
     /// A runner for any server that accepts a Request with `private_data`. Empty Reads prove that the
@@ -126,10 +130,13 @@ impl Runner {
     }
 
     fn still_serves(&self) -> Result<(), Untestable> {
-        match self.far_end.ping() {
-            Err(Untestable::Ping(why) | Untestable::Service(why)) if is_timeout(&why) => self.far_end.ping(),
-            result => result,
-        }
+        let result = self.far_end.ping();
+        let timed_out = match &result {
+            Err(Untestable::Ping(why) | Untestable::Service(why)) => is_timeout(why),
+            Err(Untestable::Connect(error)) => error.kind() == ErrorKind::TimedOut,
+            Ok(()) => false,
+        };
+        if timed_out { self.far_end.ping() } else { result }
     }
 
     /// Waits for a far end that has died. Returns whether it came back.

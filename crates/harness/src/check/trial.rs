@@ -8,7 +8,6 @@ use super::Level;
 use super::agent::Agent;
 use super::far_end::{FarEnd, Kind};
 use crate::Mismatch;
-use crate::expect::NOWHERE;
 use crate::rping::Session;
 
 /// Why a script ends early. A [`Mismatch`] becomes a failure at the case's own level.
@@ -111,7 +110,7 @@ impl<'a> Trial<'a> {
         if session.role() == Role::Initiator
             && rtr.is_some_and(|rtr| config.rtr.common(rtr) != Some(Rtr::Read))
         {
-            session.read(NOWHERE, 0).map_err(Stop::should)?;
+            session.first_read().map_err(Stop::should)?;
         }
         Ok((session, theirs))
     }

@@ -78,6 +78,45 @@ fn every_model_connects_to_our_defaults() {
 }
 
 #[test]
+fn in_revision_1_the_models_open_with_an_empty_read_or_wait_for_one() {
+    for model in [Cxgb4, Irdma] {
+        let ours = Endpoint::default();
+        let listener = ours.listen(&options(model));
+        let mut theirs = StandIn::new(model, Peer::connect(listener.local_addr()).unwrap());
+        let initiating = thread::spawn(move || theirs.initiate_in(1).map(|()| theirs));
+        finish(listener.next()).unwrap().accept(&ours.qp).unwrap();
+        let theirs = initiating.join().unwrap().unwrap();
+        assert!(theirs.peer.transcript()[1].contains("Read Request"));
+        exchange(&ours, theirs);
+    }
+    let mut revision_1 = config(Cxgb4);
+    revision_1.revision = 1;
+    let seen = provoke(Cxgb4, false, |peer| {
+        peer.initiate(&revision_1, b"").unwrap();
+        let _ = peer.send(Frame::send("data"));
+    });
+    assert_eq!(seen.0, RtrType);
+}
+
+#[test]
+fn an_adapters_terminates_reach_the_application_by_name() {
+    let too_long: (_, fn(&mut StandIn), _) =
+        (2000, |theirs| drop(theirs.next()), "an FPDU's CRC is wrong (MPA 2/3/0x02");
+    for (len, react, name) in [too_long, (8, StandIn::refuse_stag, "no RFC defines (RDMAP 0/2/0x00")] {
+        let (ours, listener) = (Endpoint::default(), TcpListener::bind(LOOPBACK).unwrap());
+        let connecting = ours.qp.connect(listener.local_addr().unwrap(), &defaults().fpdu_size(Some(4096)));
+        let mut theirs = StandIn::new(Irdma, Peer::new(listener.accept().unwrap().0).unwrap());
+        theirs.respond().unwrap();
+        finish(connecting).unwrap();
+        ours.post(SendRequest::write(0, pattern(len), THEIRS));
+        react(&mut theirs);
+        theirs.peer.close();
+        let error = finish(ours.qp.closed()).unwrap_err().to_string();
+        assert!(error.contains(name), "{error}");
+    }
+}
+
+#[test]
 fn the_default_request_is_the_one_that_suits_them_all() {
     let client = Endpoint::default();
     let (mut peer, _connecting) = client.dial_raw(&defaults());

@@ -128,13 +128,18 @@ impl StandIn {
     }
 
     pub(super) fn initiate(&mut self) -> Result<(), Refusal> {
+        self.initiate_in(if self.model == WindowsT4 { 1 } else { 2 })
+    }
+
+    /// Chelsio and Intel retry in revision 1 after a reset, and then still open with an empty Read.
+    pub(super) fn initiate_in(&mut self, revision: u8) -> Result<(), Refusal> {
         let (offer, ird, ord): (&[Rtr], _, _) = match self.model {
             Cxgb4 | WindowsT4 => (&[Rtr::Read], 32, 1),
             Irdma => (&[Rtr::Read, Rtr::Write], 16, 127),
             Qedr => (&[Rtr::Read, Rtr::Write, Rtr::Send], 32, 32),
         };
         let word = Enhanced { peer_to_peer: true, rtr: offer.iter().copied().collect(), ird, ord };
-        self.peer.send_startup(&self.frame(Role::Initiator, Some(word).filter(|_| self.model != WindowsT4)));
+        self.peer.send_startup(&self.frame(Role::Initiator, Some(word).filter(|_| revision == 2)));
         let Some(reply) = self.hear()?.enhanced else { return self.send_rtr(Rtr::Read) };
         let rtr = word.rtr.common(reply.rtr).filter(|_| reply.peer_to_peer);
         match self.model {
@@ -200,6 +205,12 @@ impl StandIn {
             _ => self.terminate(Cause::LOCAL_CATASTROPHIC, Refusal::RtrType)?,
         }
         Ok(())
+    }
+
+    /// Answers a Write to an STag with the wrong key. Intel's code for that is one that no RFC defines.
+    pub(super) fn refuse_stag(&mut self) {
+        let cause = if self.model == Irdma { Cause::new(0, 2, 0) } else { Cause::INVALID_STAG };
+        let _ = self.peer.send(Frame::terminate(cause));
     }
 
     /// The next ULPDU, if the adapter would take it.

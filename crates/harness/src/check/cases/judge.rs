@@ -56,6 +56,7 @@ pub(super) fn says_nothing(peer: &mut Peer) -> Step {
 /// The far end must close over a bad startup frame. It may say why first, in a rejection or a Terminate
 /// (RFC 6581 8), and the framing of that Terminate is anybody's guess.
 pub(super) fn closes(peer: &mut Peer) -> Step {
+    peer.startup_patience = Duration::ZERO;
     let mut event = if peer.role() == Role::Initiator { peer.receive_startup() } else { peer.receive() };
     let explains = match &event {
         Event::Startup(reply) => reply.reject,

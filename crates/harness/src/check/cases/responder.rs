@@ -64,7 +64,7 @@ fn proceed(t: &mut Trial<'_>, request: &StartupFrame, reply: &StartupFrame) -> S
     let session = t.latest();
     session.enter(&settled)?;
     if matches!(settled.rtr, Some(Rtr::Write | Rtr::Send)) && word.ird > 0 {
-        session.read(NOWHERE, 0)?;
+        session.first_read()?;
     }
     Ok(())
 }
@@ -148,29 +148,40 @@ fn frames(suite: &mut Suite) {
             },
         );
     }
-    for (name, how, split) in [
-        ("split-request", "in two pieces", Split::At(vec![StartupFrame::HEADER_LEN])),
-        ("split-key", "cut inside its key", Split::At(vec![7])),
-        ("request-byte-by-byte", "a byte at a time", Split::Every(1)),
-    ] {
-        // Answering a good Request at all is only a SHOULD (RFC 5044 7.1.2, rule 2).
+    // Answering a good Request at all is only a SHOULD (RFC 5044 7.1.2, rule 2).
+    for (name, how, cut) in
+        [("split-request", "in two pieces", StartupFrame::HEADER_LEN), ("split-key", "cut inside its key", 7)]
+    {
         suite.should(
             format!("5044/7.1.2/{name}"),
             format!("waits for the whole of a Request that comes {how}"),
             move |t| {
-                let request = request(t);
+                let (request, bytes) = (request(t), request(t).encode());
+                let (head, tail) = bytes.split_at(cut.min(bytes.len() - 1));
                 let session = t.connect()?;
-                session.set_split(match &split {
-                    Split::At(cuts) => Split::At(vec![cuts[0].min(request.wire_len() - 1)]),
-                    split => split.clone(),
-                });
-                session.send_startup(&request);
-                session.set_split(Split::Whole);
+                session.send_bytes(head);
+                session.expect_silence(QUIET)?;
+                session.send_bytes(tail);
                 let reply = session.expect_startup()?;
                 works(t, &request, &reply)
             },
         );
     }
+    suite
+        .should(
+            "5044/7.1.2/request-byte-by-byte",
+            "waits for the whole of a Request that comes a byte at a time",
+            |t| {
+                let request = request(t);
+                let session = t.connect()?;
+                session.set_split(Split::Every(1));
+                session.send_startup(&request);
+                session.set_split(Split::Whole);
+                let reply = session.expect_startup()?;
+                works(t, &request, &reply)
+            },
+        )
+        .dangerous = true;
     suite.must("5044/7.1.2/waits-for-request", "says nothing before the Request", |t| {
         let config = t.config.clone();
         let session = t.connect()?;
