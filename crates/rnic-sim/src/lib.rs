@@ -7,7 +7,7 @@
 //! use rnic_sim::{Access, ConnectionOptions, Device, RemoteAddress, SendRequest};
 //!
 //! let device = Device::new()?;
-//! let (pd, cq) = (device.create_pd(), device.create_cq(16)?);
+//! let (pd, cq) = (device.create_pd(), device.create_growing_cq());
 //! let (client, server) = (pd.create_qp(&cq)?, pd.create_qp(&cq)?);
 //!
 //! // The server exposes some memory, and says where in its MPA Reply.
@@ -35,37 +35,68 @@
 //! # Tracing
 //!
 //! Events have the targets `iwarp::mpa`, `iwarp::ddp`, `iwarp::rdmap` and `iwarp::rnic`. Their field
-//! `connection` is the [`QueuePair::id`].
+//! `connection` is the [`QueuePair::id`]. A subscriber may be called with a queue pair locked, so it must not call
+//! into the device.
 #![deny(unsafe_code)]
 
-mod cm;
-mod cq;
-mod device;
-mod error;
-mod event;
-#[cfg(all(test, shuttle))]
-mod interleavings;
-mod memory;
-mod pending;
-mod qp;
-mod reactor;
-mod socket;
-mod srq;
+// The layers, lowest first. Each module imports only from those above it in this list, and a test holds them to it.
+mod types;
+
 mod sync;
 mod sys;
+
+mod executor;
+mod pending;
+
+mod event;
+mod link;
+mod memory;
+mod portmap;
+
 mod work;
+
+mod ring;
+
+mod policy;
+mod reactor;
+
+mod context;
+
+mod cq;
+mod srq;
+
+mod qp;
+
+mod cm;
+
+mod api;
+
+#[cfg(all(test, shuttle))]
+mod interleavings;
 
 pub use iwarp_ddp::Stag;
 pub use iwarp_mpa::{Role, Rtr};
 pub use iwarp_rdmap::{Atomic, Cause, Counters, Layer, RemoteAddress, Terminate};
 
-pub use cm::{ConnectRequest, ConnectionInfo, ConnectionOptions, Listener, PeerInfo};
-pub use cq::{CompletionQueue, Notify};
-pub use device::{Device, DeviceBuilder, Limits};
-pub use error::{Blame, Error, Refused, Stage};
+pub use api::device::DeviceBuilder;
+pub use api::queue_pair::QpBuilder;
+pub use cm::listen::Listener;
+pub use cm::options::ConnectionOptions;
+pub use cm::request::ConnectRequest;
+pub use context::{Device, ProtectionDomain};
+pub use cq::queue::{CompletionQueue, Notify};
 pub use event::{Event, Events};
-pub use memory::{Access, Buffer, MemoryRegion, MemoryWindow, ProtectionDomain, RegionOptions};
+pub use link::linger::linger_before_exit;
+pub use memory::access::{Access, RegionOptions};
+pub use memory::buffer::Buffer;
+pub use memory::region::MemoryRegion;
+pub use memory::window::MemoryWindow;
 pub use pending::Pending;
-pub use qp::{QpBuilder, QpCounters, QpState, QueuePair};
+pub use policy::rules::SpeedRule;
+pub use qp::handle::QueuePair;
+pub use qp::status::{QpCounters, QpState};
 pub use srq::SharedReceiveQueue;
+pub use types::error::{Blame, Error, Refused, Stage};
+pub use types::info::{ConnectionInfo, PeerInfo};
+pub use types::limits::Limits;
 pub use work::{Completion, CompletionKind, RecvRequest, SendRequest};

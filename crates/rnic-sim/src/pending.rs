@@ -7,28 +7,47 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use tokio::runtime::Handle;
-use tokio::sync::watch;
-use tokio::task::JoinHandle;
+use crate::executor::Executor;
+use crate::types::error::Error;
 
-use crate::Error;
+/// A runtime that has not run a new task for this long is taken to be blocked by the thread that waits.
+const BLOCKED_AFTER: Duration = Duration::from_secs(2);
 
 /// A result to come. `.await` it on any executor, or block with [`wait`](Self::wait).
 ///
 /// The work behind it is already under way. Dropping it is always safe; each method that returns one
 /// says whether that cancels anything.
 #[must_use = "await it, or call `wait`"]
-pub struct Pending<T>(Pin<Box<dyn Future<Output = T> + Send>>);
+pub struct Pending<T> {
+    future: Pin<Box<dyn Future<Output = T> + Send>>,
+    /// The runtime whose tasks bring the result about.
+    executor: Executor,
+}
 
 impl<T> Pending<T> {
-    pub(crate) fn new(future: impl Future<Output = T> + Send + 'static) -> Self {
-        Self(Box::pin(future))
+    pub(crate) fn new(executor: &Executor, future: impl Future<Output = T> + Send + 'static) -> Self {
+        Self { future: Box::pin(future), executor: executor.clone() }
     }
 
-    /// Blocks until the result is there.
+    /// Blocks until the result is there. In async code, use `.await` instead.
     ///
-    /// Like any blocking call, this must not be made from a task of the runtime that the device uses.
+    /// # Panics
+    /// After two seconds, if this blocks the only thread of the device's runtime, as in `#[tokio::test]`. The
+    /// result could then never come. [`DeviceBuilder::own_runtime`](crate::DeviceBuilder::own_runtime) makes
+    /// blocking safe anywhere.
+    #[track_caller]
     pub fn wait(mut self) -> T {
+        if self.executor.needs_this_thread() {
+            let probe = self.executor.spawn(async {});
+            if let Some(result) = self.wait_timeout(BLOCKED_AFTER) {
+                return result;
+            }
+            assert!(
+                probe.is_finished(),
+                "`wait()` would never return: it blocks the only thread of the tokio runtime that the device runs \
+                 on. Use `.await`, or make the device with `Device::builder().own_runtime(true).build()`."
+            );
+        }
         loop {
             if let Some(result) = self.wait_timeout(Duration::MAX) {
                 return result;
@@ -58,17 +77,13 @@ impl<T> Pending<T> {
 }
 
 impl<T: Send + 'static> Pending<Result<T, Error>> {
-    /// Runs `work` on `runtime` until it ends or the result is dropped.
+    /// Runs `work` as a task until it ends or the result is dropped.
     pub(crate) fn spawn(
-        runtime: &Handle,
+        executor: &Executor,
         work: impl Future<Output = Result<T, Error>> + Send + 'static,
     ) -> Self {
-        let mut task = Task(runtime.spawn(work));
-        Self::new(async move { task.join().await.unwrap_or(Err(Error::Aborted)) })
-    }
-
-    pub(crate) fn failed(error: Error) -> Self {
-        Self::new(async { Err(error) })
+        let mut task = executor.spawn(work);
+        Self::new(executor, async move { task.join().await.unwrap_or(Err(Error::Aborted)) })
     }
 }
 
@@ -76,42 +91,12 @@ impl<T> Future for Pending<T> {
     type Output = T;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
-        self.0.as_mut().poll(cx)
+        self.future.as_mut().poll(cx)
     }
 }
 
 impl<T> fmt::Debug for Pending<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pending").finish_non_exhaustive()
-    }
-}
-
-/// A tokio task that stops when its owner is dropped.
-#[derive(Debug)]
-pub(crate) struct Task<T = ()>(pub(crate) JoinHandle<T>);
-
-impl<T> Task<T> {
-    async fn join(&mut self) -> Option<T> {
-        (&mut self.0).await.ok()
-    }
-}
-
-impl<T> Drop for Task<T> {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
-}
-
-/// Tries `take` now and at each ring of `bell`, until it gives something or the bell is gone. No lock is
-/// held meanwhile, so a waiter that nobody polls holds up no other.
-pub(crate) async fn take_when<T>(mut bell: watch::Receiver<()>, take: impl Fn() -> Option<T>) -> Option<T> {
-    loop {
-        bell.mark_unchanged();
-        if let Some(taken) = take() {
-            return Some(taken);
-        }
-        if bell.changed().await.is_err() {
-            return take();
-        }
     }
 }

@@ -4,17 +4,27 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::{fmt, mem};
 
-use crate::cq::Slots;
-use crate::device::{LIMITS, next_id};
-use crate::qp::Engine;
-use crate::sync::Mutex;
-use crate::work::Work;
-use crate::{Error, Event, ProtectionDomain, RecvRequest, Refused};
+use crate::context::{Device, ProtectionDomain};
+use crate::event::Event;
+use crate::ring::slots::Slots;
+use crate::sync::afterwards::Afterwards;
+use crate::sync::locks::Mutex;
+use crate::types::error::{Error, Refused};
+use crate::types::id::next_id;
+use crate::types::limits::LIMITS;
+use crate::work::{RecvRequest, Work};
+
+/// A queue pair whose peer's Send waits for a receive.
+pub(crate) trait Taker: Send + Sync {
+    /// Offers a receive, with no lock held. It comes back if the Send no longer waits.
+    fn offer(&self, receive: Work) -> Option<Work>;
+}
 
 /// Receives that any of several queue pairs may use. Clones share it.
 ///
 /// A receive completes on the queue pair that took it, and [`Completion::qp`](crate::Completion::qp)
-/// shows who uses how many (RFC 5042 6.4.3.1). Receives not yet taken outlive any connection.
+/// shows who uses how many (RFC 5042 6.4.3.1). Receives not yet taken outlive any connection. Queue pairs
+/// whose Sends wait for a receive get one each, in turn.
 #[derive(Clone)]
 pub struct SharedReceiveQueue(Arc<Shared>);
 
@@ -30,8 +40,8 @@ struct Shared {
 struct State {
     receives: VecDeque<Work>,
     low_water: usize,
-    /// Queue pairs that found it empty.
-    waiting: Vec<Weak<Engine>>,
+    /// The queue pairs that found no receive, longest waiting first. While there are any, `receives` is empty.
+    waiting: VecDeque<Weak<dyn Taker>>,
 }
 
 impl SharedReceiveQueue {
@@ -67,15 +77,21 @@ impl SharedReceiveQueue {
     #[expect(clippy::result_large_err, reason = "a refusal returns the request, and must not allocate")]
     pub fn post_recv(&self, request: RecvRequest) -> Result<(), Refused<RecvRequest>> {
         let mut state = self.0.state.lock();
-        let checked = request.0.buffer.check(self.0.pd.0.id, true);
+        let checked = request.0.buffer.check(self.0.pd.domain.id, true);
         if let Err(error) = checked.and_then(|()| self.0.slots.claim(self.0.depth)) {
             return Err(Refused { error, request });
         }
 
-        state.receives.push_back(request.0);
-        let waiting = mem::take(&mut state.waiting);
-        drop(state);
-        waiting.iter().filter_map(Weak::upgrade).for_each(|engine| engine.use_receives());
+        let mut receive = request.0;
+        while let Some(taker) = state.waiting.pop_front() {
+            drop(state);
+            if let Some(taker) = taker.upgrade() {
+                let Some(unwanted) = taker.offer(receive) else { return Ok(()) };
+                receive = unwanted;
+            }
+            state = self.0.state.lock();
+        }
+        state.receives.push_back(receive);
         Ok(())
     }
 
@@ -92,7 +108,7 @@ impl SharedReceiveQueue {
     /// Takes back the receives that wait.
     pub fn drain(&self) -> Vec<RecvRequest> {
         let receives = mem::take(&mut self.0.state.lock().receives);
-        self.0.slots.free(receives.len());
+        self.0.slots.free(receives.len(), &mut Afterwards::default());
         receives.into_iter().map(RecvRequest).collect()
     }
 
@@ -100,23 +116,38 @@ impl SharedReceiveQueue {
         &self.0.slots
     }
 
-    pub(crate) fn device(&self) -> &crate::Device {
+    pub(crate) fn device(&self) -> &Device {
         self.0.pd.device()
     }
 
-    /// The oldest receive. If there is none, `taker` is resumed by the next post.
-    pub(crate) fn take(&self, taker: &Arc<Engine>) -> Option<Work> {
+    /// Takes the oldest receive. If there is none, `taker` joins the line for one.
+    pub(crate) fn take(&self, taker: &Weak<dyn Taker>, afterwards: &mut Afterwards) -> Option<Work> {
         let mut state = self.0.state.lock();
-        let Some(work) = state.receives.pop_front() else {
-            state.waiting.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(taker));
-            state.waiting.push(Arc::downgrade(taker));
-            return None;
-        };
+        let receive = state.receives.pop_front();
+        if receive.is_some() {
+            self.check_low_water(&mut state, afterwards);
+        } else {
+            // Queue pairs that have been dropped leave the line whenever it would have to grow.
+            if state.waiting.len() == state.waiting.capacity() {
+                state.waiting.retain(|taker| taker.strong_count() > 0);
+                let len = state.waiting.len();
+                state.waiting.reserve(len);
+            }
+            state.waiting.push_back(taker.clone());
+        }
+        receive
+    }
+
+    /// A receive that was [offered](Taker::offer) has been taken.
+    pub(crate) fn note_offer_taken(&self, afterwards: &mut Afterwards) {
+        self.check_low_water(&mut self.0.state.lock(), afterwards);
+    }
+
+    fn check_low_water(&self, state: &mut State, afterwards: &mut Afterwards) {
         if state.receives.len() < state.low_water {
             state.low_water = 0;
-            self.device().0.events.raise(Event::SrqLowWater { srq: self.0.id });
+            self.device().0.events.raise(&Event::SrqLowWater { srq: self.0.id }, afterwards);
         }
-        Some(work)
     }
 }
 

@@ -1,10 +1,13 @@
 //! Work requests and their completions.
 
-use iwarp_rdmap::Operation;
+use iwarp_ddp::Stag;
+use iwarp_rdmap::{Atomic, Operation, RemoteAddress, Span, SpanMut, Unavailable};
 
-use crate::device::LIMITS;
-use crate::memory::{Binding, Domain};
-use crate::{Atomic, Buffer, Error, RemoteAddress, Stag};
+use crate::memory::buffer::Buffer;
+use crate::memory::domain::Domain;
+use crate::memory::window::Binding;
+use crate::types::error::Error;
+use crate::types::limits::LIMITS;
 
 /// What a completed request was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +39,8 @@ pub enum CompletionKind {
 #[derive(Debug)]
 pub(crate) struct Work {
     pub(crate) id: u64,
+    /// The queue pair that has taken the request on, and pauses if the buffer is busy.
+    pub(crate) qp: u64,
     pub(crate) buffer: Buffer,
     pub(crate) kind: CompletionKind,
     pub(crate) signaled: bool,
@@ -47,7 +52,7 @@ pub(crate) struct Work {
 impl Work {
     #[inline]
     fn new(id: u64, kind: CompletionKind, buffer: Buffer) -> Self {
-        Self { id, buffer, kind, signaled: true, invalidates: None, binding: None }
+        Self { id, qp: 0, buffer, kind, signaled: true, invalidates: None, binding: None }
     }
 }
 
@@ -58,13 +63,23 @@ impl iwarp_rdmap::Buffer for Work {
     }
 
     #[inline]
-    fn read<R>(&self, offset: usize, f: impl FnOnce(&[u8]) -> R) -> Option<R> {
-        self.buffer.lend(offset, f)
+    fn lend<R>(&self, offset: usize, f: impl FnOnce(Span<'_>) -> R) -> Result<R, Unavailable> {
+        self.buffer.lend(self.qp, offset, f)
     }
 
     #[inline]
+    fn lend_mut<R>(&mut self, offset: usize, f: impl FnOnce(SpanMut<'_>) -> R) -> Result<R, Unavailable> {
+        self.buffer.lend_mut(self.qp, offset, f)
+    }
+
+    // The trait requires the slice forms, but a stream calls only the two methods above.
+
+    fn read<R>(&self, offset: usize, f: impl FnOnce(&[u8]) -> R) -> Option<R> {
+        self.lend(offset, |span| span.as_slice().map(f)).ok()?
+    }
+
     fn write<R>(&mut self, offset: usize, f: impl FnOnce(&mut [u8]) -> R) -> Option<R> {
-        self.buffer.lend_mut(offset, f)
+        self.lend_mut(offset, |mut span| span.as_mut_slice().map(f)).ok()?
     }
 }
 
@@ -181,8 +196,8 @@ impl SendRequest {
         self
     }
 
-    /// Gives a completion only on failure. On success the buffer is dropped, under the queue pair's lock:
-    /// the owner behind a [`Bytes`](bytes::Bytes) must not call into the device when it drops.
+    /// Gives a completion only on failure. On success the buffer is dropped, and the request's slot is free;
+    /// [`QueuePair::room`](crate::QueuePair::room) waits for that.
     #[inline]
     pub fn unsignaled(mut self) -> Self {
         self.work.signaled = false;
@@ -221,7 +236,7 @@ impl SendRequest {
             "a message is at most 4,294,967,295 bytes"
         } else if matches!(self.operation, Operation::Atomic(..)) && !matches!(buffer.len(), 0 | 8) {
             "an atomic's result takes 8 bytes"
-        } else if invalidates.is_some_and(|stag| !pd.device.0.stags.is_owned_by(stag, pd.id)) {
+        } else if invalidates.is_some_and(|stag| !pd.stags.is_owned_by(stag, pd.id)) {
             "the STag to invalidate is not one of this protection domain's"
         } else if binding.as_ref().is_some_and(|binding| binding.pd() != pd.id) {
             "the window is in another protection domain"
@@ -285,10 +300,10 @@ pub struct Completion {
 
 impl Completion {
     #[inline]
-    pub(crate) fn new(qp: u64, work: Work, len: usize) -> Self {
+    pub(crate) fn new(work: Work, len: usize) -> Self {
         Self {
             id: work.id,
-            qp,
+            qp: work.qp,
             kind: work.kind,
             result: Ok(()),
             flushed: false,

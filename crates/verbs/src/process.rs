@@ -1,7 +1,7 @@
 //! What a process has once: the device, its thread, and the settings that `iwarp run` passes.
 
 use std::collections::HashMap;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, c_int};
 use std::fs::OpenOptions;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io;
@@ -95,6 +95,23 @@ fn start() -> Result<&'static Process> {
     Ok(process)
 }
 
+/// Stands in for the C library's `_exit`, which runs no destructors. An adapter has delivered a Send by the time
+/// that it completes, so programs exit at once; here TCP may still hold it.
+#[unsafe(no_mangle)]
+extern "C" fn _exit(status: c_int) -> ! {
+    rnic_sim::linger_before_exit();
+    loop {
+        // SAFETY: the call takes one number, and ends the process.
+        unsafe { libc::syscall(libc::SYS_exit_group, status) };
+    }
+}
+
+/// The same function by its name in ISO C.
+#[unsafe(export_name = "_Exit")]
+extern "C" fn iso_exit(status: c_int) -> ! {
+    _exit(status)
+}
+
 /// Both ends of a connection may share the file. The one that holds this name records for both.
 fn claim_recording(file: &OsStr, ends: [SocketAddr; 2]) -> io::Result<UnixDatagram> {
     let ends = ends.map(|end| (end.ip().to_canonical(), end.port()));
@@ -162,6 +179,14 @@ async fn relay(process: &'static Process, events: Events) {
             Event::SrqLowWater { srq, .. } => (srq, Some(IBV_EVENT_SRQ_LIMIT_REACHED)),
             Event::QpFailed { qp, error, .. } => (qp, failure_event(error)),
             Event::QpClosed { qp, .. } => (qp, None),
+            Event::DataLost { .. } => {
+                hint("a connection closed with sent data undelivered: its peer took none of it for 2 s");
+                continue;
+            }
+            Event::Missed { .. } => {
+                hint("asynchronous events were dropped: over a million were waiting");
+                continue;
+            }
             _ => continue,
         };
         let Some(Registered { events, face, uses_srq, .. }) =

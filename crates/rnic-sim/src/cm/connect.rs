@@ -1,24 +1,32 @@
 //! The initiator's side of connection setup.
 
-use std::net::{SocketAddr, TcpStream};
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use iwarp_mpa::{Negotiated, NegotiationError};
-use tokio::net::TcpSocket;
+use iwarp_mpa::{Negotiated, NegotiationError, Role};
+use tokio::net::{TcpSocket, lookup_host};
+use tokio::time::timeout;
 use tracing::debug;
 
-use super::{ConnectionOptions, PeerInfo, portmap, read_frame, start, startup_error, write_frame};
-use crate::qp::Engine;
-use crate::socket::Socket;
-use crate::{Error, Pending, Role, Stage};
+use super::options::ConnectionOptions;
+use super::startup::{read_frame, start, startup_error, with_room, write_frame};
+use crate::link::carrier::Link;
+use crate::pending::Pending;
+use crate::portmap;
+use crate::qp::engine::Engine;
+use crate::types::error::{Error, Stage};
+use crate::types::info::PeerInfo;
 
 const REDIAL_AFTER: Duration = Duration::from_millis(20);
 
 /// How to reach the responder.
 pub(crate) enum Route {
-    /// The result of looking the name up.
-    Dial(std::io::Result<Vec<SocketAddr>>),
+    /// The result of looking a name up.
+    Addresses(io::Result<Vec<SocketAddr>>),
+    /// A host and a port, to look up.
+    Name(String),
     Stream(TcpStream),
 }
 
@@ -27,12 +35,13 @@ pub(crate) fn connect(
     route: Route,
     options: &ConnectionOptions,
 ) -> Pending<Result<PeerInfo, Error>> {
+    let executor = &engine.config().context().executor;
     let checked = options.mpa.request(&options.private_data).map_err(Error::from_mpa);
     if let Err(error) = checked.and_then(|_| engine.begin_connecting()) {
-        return Pending::failed(error);
+        return Pending::new(executor, async { Err(error) });
     }
     let attempt = Attempt { engine: engine.clone(), options: options.clone(), settled: false };
-    Pending::spawn(&engine.device().0.runtime, attempt.settle(route))
+    Pending::spawn(executor, attempt.settle(route))
 }
 
 /// A connect under way. Dropped before it is settled, it fails the queue pair.
@@ -55,16 +64,21 @@ impl Attempt {
     }
 
     async fn run(&mut self, route: Route) -> Result<PeerInfo, Error> {
-        let (stream, address) = match route {
+        let addresses = match route {
             Route::Stream(stream) => {
                 return self.handshake(with_room(stream, self.options.timeout).await?).await;
             }
-            Route::Dial(addresses) => self.await_listener(&addresses?).await?,
+            Route::Addresses(addresses) => addresses?,
+            Route::Name(name) => {
+                let found = timeout(self.options.timeout, lookup_host(name)).await;
+                found.map_err(|_| Error::TimedOut(Stage::Connect))??.collect()
+            }
         };
+        let (stream, address) = self.await_listener(&addresses).await?;
         match self.handshake(stream).await {
             // That is how a responder without revision 2 answers it (RFC 6581 10).
             Err(Error::HungUp) if self.options.revision_fallback && self.options.mpa.revision > 1 => {
-                debug!(target: "iwarp::mpa", connection = self.engine.id, "the peer hung up: trying revision 1");
+                debug!(target: "iwarp::mpa", connection = self.engine.id(), "the peer hung up: trying revision 1");
                 self.options.mpa.revision = 1;
                 let stream = self.dial(address).await.map_err(|_| Error::HungUp)?;
                 self.handshake(stream).await
@@ -86,12 +100,8 @@ impl Attempt {
     }
 
     async fn dial_first(&self, addresses: &[SocketAddr]) -> Result<(TcpStream, SocketAddr), Error> {
-        let mut error = std::io::Error::other("there is no address to connect to").into();
-        for mut address in addresses.iter().copied() {
-            if self.options.query_port_mapper && !portmap::is_local(address.ip()) {
-                let mapped = portmap::query(address, iwarp_mpa::portmap::PORT, self.options.source).await;
-                address.set_port(mapped.unwrap_or(address.port()));
-            }
+        let mut error = io::Error::other("there is no address to connect to").into();
+        for &address in addresses {
             match self.dial(address).await {
                 Ok(stream) => return Ok((stream, address)),
                 Err(failure) => error = failure,
@@ -100,24 +110,36 @@ impl Attempt {
         Err(error)
     }
 
-    async fn dial(&self, address: SocketAddr) -> Result<TcpStream, Error> {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    async fn dial(&self, mut address: SocketAddr) -> Result<TcpStream, Error> {
+        let (socket, anywhere) = match address {
+            SocketAddr::V4(_) => (TcpSocket::new_v4()?, SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0))),
+            SocketAddr::V6(_) => (TcpSocket::new_v6()?, SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0))),
+        };
         self.options.before_handshake((&socket).into())?;
         if let Some(source) = self.options.source {
             socket.set_reuseaddr(true)?;
             socket.bind(source)?;
         }
-        let stream = tokio::time::timeout(self.options.timeout, socket.connect(address)).await;
+        if self.options.query_port_mapper && !portmap::is_local(address.ip()) {
+            // The query names the source port, so that is chosen first.
+            if self.options.source.is_none() {
+                socket.bind(anywhere)?;
+            }
+            let mapped = portmap::query(address, iwarp_mpa::portmap::PORT, socket.local_addr()?).await;
+            address.set_port(mapped.unwrap_or(address.port()));
+        }
+        let stream = timeout(self.options.timeout, socket.connect(address)).await;
         Ok(stream.map_err(|_| Error::TimedOut(Stage::Connect))?.map_err(startup_error)?.into_std()?)
     }
 
     async fn handshake(&self, stream: TcpStream) -> Result<PeerInfo, Error> {
         let options = &self.options;
         let request = options.mpa.request(&options.private_data).map_err(Error::from_mpa)?;
-        let mut socket = Socket::new(self.engine.device(), stream, Role::Initiator).map_err(startup_error)?;
-        options.after_handshake(socket.options())?;
-        write_frame(&mut socket, &request, options.timeout)?;
-        let (socket, reply) = read_frame(socket, Role::Responder, options.timeout).await?;
+        let tap = self.engine.config().context().tap.as_ref();
+        let mut link = Link::over_tcp(stream, Role::Initiator, tap).map_err(startup_error)?;
+        options.after_handshake(&link)?;
+        write_frame(&mut link, &request, options.timeout)?;
+        let (link, reply) = read_frame(link, Role::Responder, options.timeout).await?;
         let (negotiated, refusal) = match options.mpa.conclude(&request, &reply) {
             Ok(negotiated) => (negotiated, None),
             Err(NegotiationError::Rejected) => return Err(Error::Rejected(Arc::new(PeerInfo::new(&reply)))),
@@ -127,16 +149,8 @@ impl Attempt {
             }
             Err(error) => return Err(Error::from_mpa(error)),
         };
-        start(&self.engine, socket, negotiated, options, refusal).map(|()| PeerInfo::new(&reply))
+        start(&self.engine, link, negotiated, options, refusal).map(|()| PeerInfo::new(&reply))
     }
-}
-
-/// Waits until earlier data leaves room for a startup frame, so that writing it does not block.
-pub(crate) async fn with_room(stream: TcpStream, timeout: Duration) -> Result<TcpStream, Error> {
-    stream.set_nonblocking(true)?;
-    let stream = tokio::net::TcpStream::from_std(stream)?;
-    tokio::time::timeout(timeout, stream.writable()).await.map_err(|_| Error::TimedOut(Stage::Startup))??;
-    Ok(stream.into_std()?)
 }
 
 impl Drop for Attempt {

@@ -1,6 +1,7 @@
 //! Listeners: many handshakes at once, none of which can hold up the others.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::net::{Shutdown, SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,16 +9,24 @@ use std::time::Duration;
 use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
+use tokio::sync::mpsc::error::TryRecvError;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep_until};
 use tracing::debug;
 
-use super::{ConnectRequest, ConnectionOptions, portmap, read_request};
-use crate::pending::{Task, take_when};
-use crate::socket::watch_input;
-use crate::sync::Mutex;
-use crate::{Device, Error, Event, Pending};
+use super::options::ConnectionOptions;
+use super::request::{ConnectRequest, read_request};
+use crate::context::Device;
+use crate::event::Event;
+use crate::executor::{Executor, Task};
+use crate::pending::Pending;
+use crate::portmap;
+use crate::sync::afterwards::Afterwards;
+use crate::sync::locks::Mutex;
+use crate::sync::signal::{Signal, Urgency};
+use crate::sys::wait::watch_input;
+use crate::types::error::Error;
 
 /// The kernel lowers this to its own limit.
 const TCP_BACKLOG: i32 = 65_535;
@@ -30,12 +39,12 @@ const PAUSE: Duration = Duration::from_millis(20);
 /// requests that wait; accepted connections go on.
 ///
 /// A peer that sends no usable Request never shows up here, only as [`Event::HandshakeFailed`].
-#[derive(Debug)]
 pub struct Listener {
     socket: Arc<TcpListener>,
     address: SocketAddr,
     requests: Arc<Mutex<mpsc::Receiver<ConnectRequest>>>,
-    bell: watch::Receiver<()>,
+    on_request: Arc<Signal>,
+    executor: Executor,
     _task: Task,
     _announcement: Option<portmap::Announcement>,
 }
@@ -52,8 +61,8 @@ impl Listener {
         socket.set_nonblocking(true)?;
         let (address, socket) = (socket.local_addr()?, Arc::new(socket));
         let (ready, requests) = mpsc::channel(options.max_handshakes);
-        let (ring, bell) = watch::channel(());
-        let _context = device.0.runtime.enter();
+        let (executor, on_request) = (&device.0.executor, Arc::<Signal>::default());
+        let _runtime = executor.enter();
         let acceptor = Acceptor {
             device: device.clone(),
             socket: watch_input(socket.clone())?,
@@ -66,11 +75,11 @@ impl Listener {
             socket,
             address,
             requests: Arc::new(Mutex::new(requests)),
-            bell,
-            _task: Task(tokio::spawn(acceptor.run(ready, ring))),
+            _task: executor.spawn(acceptor.run(Outlet { ready, bell: Bell(on_request.clone()) })),
+            on_request,
+            executor: executor.clone(),
             _announcement: announce
-                .then(|| device.0.port_mappers.announce(address, iwarp_mpa::portmap::PORT))
-                .flatten(),
+                .then(|| device.0.port_mappers.announce(executor, address, iwarp_mpa::portmap::PORT)),
         })
     }
 
@@ -82,10 +91,18 @@ impl Listener {
     /// The next request to accept or reject. It fails only once the listener or its runtime is gone.
     /// Dropping the result loses nothing.
     pub fn next(&self) -> Pending<Result<ConnectRequest, Error>> {
-        let (requests, bell) = (self.requests.clone(), self.bell.clone());
-        Pending::new(async {
-            take_when(bell, move || requests.lock().try_recv().ok()).await.ok_or(Error::Aborted)
-        })
+        let (requests, on_request) = (self.requests.clone(), self.on_request.clone());
+        let take = move || match requests.lock().try_recv() {
+            Err(TryRecvError::Empty) => None,
+            taken => Some(taken.map_err(|_| Error::Aborted)),
+        };
+        Pending::new(&self.executor, async move { on_request.until(take).await })
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener").field("address", &self.address).finish_non_exhaustive()
     }
 }
 
@@ -93,6 +110,26 @@ impl Drop for Listener {
     fn drop(&mut self) {
         // The task lets go of the socket a little later; the port should be free now.
         let _ = SockRef::from(&*self.socket).shutdown(Shutdown::Both);
+    }
+}
+
+/// The way from the acceptor to the application. The bell comes last, so that it rings once the channel is closed.
+struct Outlet {
+    ready: mpsc::Sender<ConnectRequest>,
+    bell: Bell,
+}
+
+struct Bell(Arc<Signal>);
+
+impl Bell {
+    fn ring(&self) {
+        self.0.notify(Urgency::Normal, &mut Afterwards::default());
+    }
+}
+
+impl Drop for Bell {
+    fn drop(&mut self) {
+        self.ring();
     }
 }
 
@@ -106,7 +143,7 @@ struct Acceptor {
 }
 
 impl Acceptor {
-    async fn run(mut self, ready: mpsc::Sender<ConnectRequest>, ring: watch::Sender<()>) {
+    async fn run(mut self, outlet: Outlet) {
         let mut paused_until = None;
         loop {
             let full = self.by_age.len() >= self.options.max_handshakes;
@@ -124,12 +161,12 @@ impl Acceptor {
                     self.by_age.retain(|(_, task)| task.id() != id);
                     match result {
                         Ok(request) => {
-                            let _ = ready.send(request).await;
-                            ring.send_replace(());
+                            let _ = outlet.ready.send(request).await;
+                            outlet.bell.ring();
                         }
                         Err(error) => {
                             debug!(target: "iwarp::mpa", %peer, %error, "handshake failed");
-                            self.device.0.events.raise(Event::HandshakeFailed { peer, error });
+                            self.device.0.events.raise(&Event::HandshakeFailed { peer, error }, &mut Afterwards::default());
                         }
                     }
                 }

@@ -4,9 +4,10 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use iwarp_mpa::Rtr;
 use socket2::{SockRef, TcpKeepalive};
 
-use crate::Rtr;
+use crate::link::carrier::Link;
 
 /// How to connect, listen or accept. The defaults are what connects to the most peers: revision 2 with
 /// one retry in revision 1, CRCs, no markers, a Read RTR, and read depths of 32.
@@ -25,7 +26,7 @@ pub struct ConnectionOptions {
     pub(super) answer_port_mapper: bool,
     pub(super) max_handshakes: usize,
     pub(super) source: Option<SocketAddr>,
-    peer_timeout: Option<Duration>,
+    pub(super) peer_timeout: Option<Duration>,
     socket_buffer: Option<usize>,
     mss: Option<u16>,
 }
@@ -123,7 +124,10 @@ impl ConnectionOptions {
     }
 
     /// How long a Send that finds no receive may wait for one, before the peer gets a Terminate. By
-    /// default it does not wait, as on hardware. Nothing else is read from the connection meanwhile.
+    /// default it does not wait, as on hardware.
+    ///
+    /// Responses to this side's Reads and atomics pass a waiting Send, and up to 32 MiB is set aside to reach them.
+    /// Once the peer has closed or died, a Send waits for at most the [`close_timeout`](Self::close_timeout).
     pub fn receive_wait(mut self, wait: Duration) -> Self {
         self.stream.receive_wait = wait;
         self
@@ -163,8 +167,8 @@ impl ConnectionOptions {
         self
     }
 
-    /// How long a graceful close may go without progress; noticing that can take as long again. The
-    /// default is 10 s.
+    /// How long a close, or the exit of the process, waits for a peer that makes no progress. Noticing that can take
+    /// a quarter as long again. The default is 10 s.
     pub fn close_timeout(mut self, timeout: Duration) -> Self {
         self.stream.close_timeout = timeout;
         self
@@ -172,6 +176,9 @@ impl ConnectionOptions {
 
     /// How long a peer may stay unreachable, or take no data, before the connection fails. It sets TCP
     /// keep-alive and TCP's user timeout. The default is 60 s; `None` sets neither.
+    ///
+    /// A peer of this stack is spared while it only waits for a receive or a region, since it then sends an empty Write
+    /// every 250 ms.
     pub fn peer_timeout(mut self, timeout: Option<Duration>) -> Self {
         self.peer_timeout = timeout;
         self
@@ -184,7 +191,7 @@ impl ConnectionOptions {
         self
     }
 
-    /// Whether a listener answers port mapper queries, if UDP port 3935 is free. It is on by default,
+    /// Whether a listener answers port mapper queries, whenever UDP port 3935 is free. It is on by default,
     /// except on loopback, and saves a Linux peer that runs `iwpmd` 10 s for each connection.
     pub fn answer_port_mapper(mut self, answer: bool) -> Self {
         self.answer_port_mapper = answer;
@@ -225,14 +232,13 @@ impl ConnectionOptions {
         self.mss.map_or(Ok(()), |bytes| socket.set_tcp_mss(bytes.into()))
     }
 
-    pub(super) fn after_handshake(&self, socket: SockRef<'_>) -> io::Result<()> {
+    pub(super) fn after_handshake(&self, link: &Link) -> io::Result<()> {
+        let socket = SockRef::from(link);
         socket.set_tcp_nodelay(true)?;
         let Some(timeout) = self.peer_timeout else { return Ok(()) };
         // The kernel takes probe times in whole seconds, up to about nine hours.
         let probe = (timeout / 4).clamp(Duration::from_secs(1), Duration::from_secs(3600));
         socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(probe).with_interval(probe))?;
-        socket.set_tcp_user_timeout(Some(
-            timeout.clamp(Duration::from_millis(1), Duration::from_millis(i32::MAX as u64)),
-        ))
+        link.set_peer_timeout(timeout)
     }
 }

@@ -3,34 +3,37 @@
 use std::fmt;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
-use std::time::Duration;
 
-use iwarp_mpa::StartupFrame;
+use iwarp_mpa::{Role, StartupFrame};
 
-use super::{ConnectionOptions, PeerInfo, read_frame, start, startup_error, write_frame};
-use crate::socket::Socket;
-use crate::{Device, Error, QueuePair, Role};
+use super::options::ConnectionOptions;
+use super::startup::{read_frame, start, startup_error, write_frame};
+use crate::context::Device;
+use crate::link::carrier::Link;
+use crate::qp::handle::QueuePair;
+use crate::types::error::Error;
+use crate::types::info::PeerInfo;
 
 pub(crate) async fn read_request(
     device: Device,
     stream: TcpStream,
     options: Arc<ConnectionOptions>,
 ) -> Result<ConnectRequest, Error> {
-    let socket = Socket::new(&device, stream, Role::Responder).map_err(startup_error)?;
-    let (socket, frame) = read_frame(socket, Role::Initiator, options.timeout).await?;
+    let link = Link::over_tcp(stream, Role::Responder, device.0.tap.as_ref()).map_err(startup_error)?;
+    let (link, frame) = read_frame(link, Role::Initiator, options.timeout).await?;
     if let Err(error) = options.mpa.check(&frame) {
         // Adapters retry with revision 1 after a reset, and not after a FIN.
-        socket.options().set_linger(Some(Duration::ZERO))?;
+        link.reset_on_drop();
         return Err(Error::from_mpa(error));
     }
-    let (local, peer_addr, peer) = (socket.local, socket.peer, PeerInfo::new(&frame));
-    Ok(ConnectRequest { socket: Some(socket), frame, options, local, peer_addr, peer })
+    let (local, peer_addr, peer) = (link.local, link.peer, PeerInfo::new(&frame));
+    Ok(ConnectRequest { link: Some(link), frame, options, local, peer_addr, peer })
 }
 
 /// A peer's MPA Request, waiting for an answer. Dropping it rejects.
 pub struct ConnectRequest {
     /// Taken by the answer.
-    socket: Option<Socket>,
+    link: Option<Link>,
     frame: StartupFrame,
     options: Arc<ConnectionOptions>,
     local: SocketAddr,
@@ -67,10 +70,10 @@ impl ConnectRequest {
             options.mpa.accept(&self.frame, &options.private_data).map_err(Error::from_mpa)?;
         qp.0.begin_connecting()?;
         let mut answer = || {
-            let mut socket = self.socket.take().ok_or(Error::Aborted)?;
-            options.after_handshake(socket.options())?;
-            write_frame(&mut socket, &reply, options.timeout)?;
-            start(&qp.0, socket, negotiated, options, None)
+            let mut link = self.link.take().ok_or(Error::Aborted)?;
+            options.after_handshake(&link)?;
+            write_frame(&mut link, &reply, options.timeout)?;
+            start(&qp.0, link, negotiated, options, None)
         };
         answer().inspect_err(|error| qp.0.fail(error.clone(), None))
     }
@@ -83,13 +86,13 @@ impl ConnectRequest {
 
     fn send_reject(&mut self, private_data: &[u8]) -> Result<(), Error> {
         let reply = self.options.mpa.reject(&self.frame, private_data).map_err(Error::from_mpa)?;
-        self.socket.take().map_or(Ok(()), |mut socket| write_frame(&mut socket, &reply, self.options.timeout))
+        self.link.take().map_or(Ok(()), |mut link| write_frame(&mut link, &reply, self.options.timeout))
     }
 }
 
 impl Drop for ConnectRequest {
     fn drop(&mut self) {
-        if self.socket.is_some() {
+        if self.link.is_some() {
             // A peer that cannot be told sees the close.
             let _ = self.send_reject(&[]);
         }

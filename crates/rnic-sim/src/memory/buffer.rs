@@ -5,10 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use iwarp_rdmap::{AccessError, Span, SpanMut, Unavailable};
 
 use super::storage::Memory;
-use crate::Error;
-use crate::device::LIMITS;
+use crate::sync::afterwards::Afterwards;
+use crate::types::error::Error;
+use crate::types::limits::LIMITS;
 
 /// Bytes to send, or room to receive. A request owns its buffer, and the completion gives it back.
 ///
@@ -108,18 +110,41 @@ impl Buffer {
 
     pub(crate) fn into_prefix(self, len: usize) -> Vec<u8> {
         let len = len.min(self.len());
-        let mut bytes = match self.0 {
-            Repr::Vec(bytes) => bytes,
-            _ => {
-                let mut copy = Vec::with_capacity(len);
-                let append =
-                    |copy: &mut Vec<u8>, run: &[u8]| copy.extend(&run[..run.len().min(len - copy.len())]);
-                while copy.len() < len && self.lend(copy.len(), |run| append(&mut copy, run)).is_some() {}
-                copy
+        if let Repr::Vec(mut bytes) = self.0 {
+            bytes.truncate(len);
+            return bytes;
+        }
+        let (mut copy, mut filled) = (vec![0; len], 0);
+        for part in self.parts() {
+            let room = &mut copy[filled..][..part.len().min(len - filled)];
+            let copied = match &part.0 {
+                Repr::Share(memory, range) => memory.copy_to(range.start, room),
+                _ => part.as_slice().map(|bytes| room.copy_from_slice(&bytes[..room.len()])),
+            };
+            if copied.is_none() {
+                break;
             }
-        };
-        bytes.truncate(len);
-        bytes
+            filled += room.len();
+        }
+        copy.truncate(filled);
+        copy
+    }
+
+    fn parts(&self) -> &[Buffer] {
+        match &self.0 {
+            Repr::List(parts, _) => parts,
+            _ => std::slice::from_ref(self),
+        }
+    }
+
+    /// Drops the buffer under a lock. The owner behind a `Bytes` is foreign code, so that is dropped later.
+    #[inline]
+    pub(crate) fn retire(self, afterwards: &mut Afterwards) {
+        match self.0 {
+            Repr::Bytes(bytes) => afterwards.drop_bytes(bytes),
+            Repr::List(parts, _) => retire_list(parts, afterwards),
+            _ => {}
+        }
     }
 
     /// Whether a queue of domain `pd` may take the buffer.
@@ -137,24 +162,34 @@ impl Buffer {
         }
     }
 
-    /// Shows `f` the contiguous run that starts at `offset`.
+    /// Shows the queue pair `qp` the contiguous run that starts at `offset`.
     #[inline]
-    pub(crate) fn lend<R>(&self, offset: usize, f: impl FnOnce(&[u8]) -> R) -> Option<R> {
+    pub(crate) fn lend<R>(
+        &self,
+        qp: u64,
+        offset: usize,
+        f: impl FnOnce(Span<'_>) -> R,
+    ) -> Result<R, Unavailable> {
         let (part, offset) = match &self.0 {
             Repr::List(parts, _) => find(parts, offset).map(|(index, offset)| (&parts[index], offset))?,
             _ => (self, offset),
         };
         match &part.0 {
             Repr::Share(memory, range) => {
-                Some(f(memory.storage.read().bytes(range.start + offset..range.end)?))
+                memory.read(qp, || Ok(range.start + offset..range.end), f).map_err(unavailable)
             }
-            _ => Some(f(&part.as_slice()?[offset..])),
+            _ => Ok(f(part.as_slice().ok_or(Unavailable::Gone)?[offset..].into())),
         }
     }
 
-    /// Lends `f` the contiguous run that starts at `offset`.
+    /// Like [`lend`](Self::lend), to fill the run.
     #[inline]
-    pub(crate) fn lend_mut<R>(&mut self, offset: usize, f: impl FnOnce(&mut [u8]) -> R) -> Option<R> {
+    pub(crate) fn lend_mut<R>(
+        &mut self,
+        qp: u64,
+        offset: usize,
+        f: impl FnOnce(SpanMut<'_>) -> R,
+    ) -> Result<R, Unavailable> {
         let (part, offset) = match &mut self.0 {
             Repr::List(parts, _) => {
                 find(parts, offset).map(|(index, offset)| (&mut parts[index].0, offset))?
@@ -162,14 +197,23 @@ impl Buffer {
             whole => (whole, offset),
         };
         match part {
-            Repr::Inline(len, bytes) => Some(f(&mut bytes[offset..usize::from(*len)])),
-            Repr::Vec(bytes) => Some(f(&mut bytes[offset..])),
+            Repr::Inline(len, bytes) => Ok(f((&mut bytes[offset..usize::from(*len)]).into())),
+            Repr::Vec(bytes) => Ok(f((&mut bytes[offset..]).into())),
             Repr::Share(memory, range) => {
-                Some(f(memory.storage.write().bytes_mut(range.start + offset..range.end)?))
+                memory.write(qp, false, || Ok(range.start + offset..range.end), f).map_err(unavailable)
             }
-            _ => None,
+            _ => Err(Unavailable::Gone),
         }
     }
+}
+
+fn unavailable(error: AccessError) -> Unavailable {
+    if error == AccessError::Busy { Unavailable::Busy } else { Unavailable::Gone }
+}
+
+#[inline(never)]
+fn retire_list(parts: Vec<Buffer>, afterwards: &mut Afterwards) {
+    parts.into_iter().for_each(|part| part.retire(afterwards));
 }
 
 #[inline(never)]
@@ -181,14 +225,14 @@ fn check_list(parts: &[Buffer], pd: u64, receives: bool) -> Result<(), Error> {
 }
 
 /// The part that holds byte number `offset`, and the offset within it.
-fn find(parts: &[Buffer], mut offset: usize) -> Option<(usize, usize)> {
+fn find(parts: &[Buffer], mut offset: usize) -> Result<(usize, usize), Unavailable> {
     for (index, part) in parts.iter().enumerate() {
         match offset.checked_sub(part.len()) {
             Some(later) => offset = later,
-            None => return Some((index, offset)),
+            None => return Ok((index, offset)),
         }
     }
-    None
+    Err(Unavailable::Gone)
 }
 
 impl From<Vec<u8>> for Buffer {

@@ -6,13 +6,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use iwarp_ddp::TaggedBuffer;
-use iwarp_rdmap::AccessError;
+use iwarp_ddp::{Stag, TaggedBuffer};
+use iwarp_rdmap::{AccessError, Atomic, RemoteAddress, Span, SpanMut};
 
-use super::storage::Memory;
-use crate::device::LIMITS;
-use crate::sync::{AtomicBool, RwLock};
-use crate::{Access, Atomic, Device, Error, RegionOptions, RemoteAddress, Stag};
+use super::access::{Access, RegionOptions};
+use super::storage::{Memory, apply_atomically};
+use crate::sync::locks::{AtomicBool, RwLock};
+use crate::types::error::Error;
+use crate::types::limits::LIMITS;
 
 /// One STag's view of some memory.
 pub(crate) struct Grant {
@@ -20,7 +21,7 @@ pub(crate) struct Grant {
     pub(super) memory: Arc<Memory>,
     /// The byte of the memory that the first tagged offset names.
     start: usize,
-    span: TaggedBuffer,
+    offsets: TaggedBuffer,
     access: Access,
     /// The one queue pair that may use it.
     pub(crate) qp: Option<u64>,
@@ -48,13 +49,13 @@ impl Grant {
         if own.zip(inherited).is_some_and(|(own, inherited)| own != inherited) {
             return Err(Error::InvalidArgument("the window's region is only for another queue pair"));
         }
-        let (span, qp) = (TaggedBuffer { base: options.base, len: range.len() }, own.or(inherited));
+        let (offsets, qp) = (TaggedBuffer { base: options.base, len: range.len() }, own.or(inherited));
         let (start, access, valid) = (range.start, options.access, AtomicBool::new(true));
-        Ok(Arc::new(Self { stag, memory, start, span, access, qp, valid, region }))
+        Ok(Arc::new(Self { stag, memory, start, offsets, access, qp, valid, region }))
     }
 
     pub(super) fn remote(&self) -> RemoteAddress {
-        RemoteAddress::new(self.stag, self.span.base)
+        RemoteAddress::new(self.stag, self.offsets.base)
     }
 
     #[inline]
@@ -78,54 +79,37 @@ impl Grant {
     /// Once this returns, no access is under way and none will start (RFC 5042 6.2.2).
     pub(crate) fn revoke(&self) {
         self.valid.store(false, SeqCst);
-        // Every access checks validity under this lock.
-        drop(self.memory.storage.write());
+        // Every access checks validity under the lock that this waits for.
+        self.memory.quiesce();
     }
 
+    /// Shows `f` the bytes that the peer of `qp` Reads.
     #[inline]
     pub(crate) fn read<R>(
         &self,
+        qp: u64,
         offset: u64,
         len: usize,
-        f: impl FnOnce(&[u8], bool) -> R,
+        f: impl FnOnce(Span<'_>) -> R,
     ) -> Result<R, AccessError> {
-        let storage = self.memory.storage.read();
-        let range = self.locate(Access::REMOTE_READ, offset, len)?;
-        Ok(f(storage.bytes(range).ok_or(AccessError::InvalidStag)?, !self.memory.raw))
+        self.memory.read(qp, || self.locate(Access::REMOTE_READ, offset, len), f)
     }
 
+    /// Lends `f` the bytes that the peer of `qp` Writes.
     #[inline]
     pub(crate) fn write<R>(
         &self,
+        qp: u64,
         offset: u64,
         len: usize,
-        f: impl FnOnce(&mut [u8]) -> R,
+        f: impl FnOnce(SpanMut<'_>) -> R,
     ) -> Result<R, AccessError> {
-        self.modify(Access::REMOTE_WRITE, offset, len, f)
+        self.memory.write(qp, true, || self.locate(Access::REMOTE_WRITE, offset, len), f)
     }
 
-    pub(crate) fn atomic(&self, offset: u64, operation: Atomic) -> Result<u64, AccessError> {
-        self.modify(Access::REMOTE_ATOMIC, offset, 8, |bytes| {
-            // It is the address that must be aligned, not the tagged offset (RFC 7306 5.1).
-            let word = bytes.first_chunk_mut().filter(|word| word.as_ptr().cast::<u64>().is_aligned());
-            let word = word.ok_or(AccessError::Misaligned)?;
-            let old = u64::from_ne_bytes(*word);
-            *word = operation.apply(old).to_ne_bytes();
-            Ok(old)
-        })?
-    }
-
-    #[inline]
-    fn modify<R>(
-        &self,
-        need: Access,
-        offset: u64,
-        len: usize,
-        f: impl FnOnce(&mut [u8]) -> R,
-    ) -> Result<R, AccessError> {
-        let mut storage = self.memory.storage.write();
-        let range = self.locate(need, offset, len)?;
-        Ok(f(storage.bytes_mut(range).ok_or(AccessError::InvalidStag)?))
+    pub(crate) fn atomic(&self, qp: u64, offset: u64, operation: Atomic) -> Result<u64, AccessError> {
+        let locate = || self.locate(Access::REMOTE_ATOMIC, offset, size_of::<u64>());
+        self.memory.write(qp, false, locate, |word| apply_atomically(word, operation))?
     }
 
     #[inline]
@@ -136,7 +120,7 @@ impl Grant {
         if !self.access.contains(need) {
             return Err(AccessError::Rights);
         }
-        let range = self.span.locate(offset, len)?;
+        let range = self.offsets.locate(offset, len)?;
         Ok(self.start + range.start..self.start + range.end)
     }
 }
@@ -227,34 +211,35 @@ fn index(stag: Stag) -> u32 {
 
 /// Ownership of an STag index. Dropping it revokes what the index grants.
 pub(super) struct Lease {
-    pub(super) device: Device,
+    pub(super) table: Arc<StagTable>,
     pub(super) stag: Stag,
 }
 
 impl Lease {
-    pub(super) fn new(device: &Device, pd: u64) -> Result<Self, Error> {
-        Ok(Self { device: device.clone(), stag: device.0.stags.reserve(pd)? })
+    pub(super) fn new(table: &Arc<StagTable>, pd: u64) -> Result<Self, Error> {
+        Ok(Self { table: table.clone(), stag: table.reserve(pd)? })
     }
 
     /// Makes the index stand for `grant`, and revokes what it stood for.
     pub(super) fn set(&self, grant: Option<Arc<Grant>>) {
         self.revoke();
-        let mut table = self.device.0.stags.state.write();
+        let mut table = self.table.state.write();
         let old =
             table.slots.get_mut(&index(self.stag)).map(|slot| std::mem::replace(&mut slot.grant, grant));
-        // The last share of a large region is freed outside the lock.
-        drop((table, old));
+        // The old grant may be the last share of a large region, which is slow to free.
+        drop(table);
+        drop(old);
     }
 
     /// The grant stays in the table meanwhile, so that a second revoker finds it and waits too.
     fn revoke(&self) {
-        self.device.0.stags.occupant(self.stag).inspect(|grant| grant.revoke());
+        self.table.occupant(self.stag).inspect(|grant| grant.revoke());
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
         self.revoke();
-        let _slot = self.device.0.stags.state.write().slots.remove(&index(self.stag));
+        let _slot = self.table.state.write().slots.remove(&index(self.stag));
     }
 }

@@ -4,9 +4,15 @@ use std::fmt;
 use std::ops::RangeBounds;
 use std::sync::{Arc, Weak};
 
+use iwarp_ddp::Stag;
+use iwarp_rdmap::RemoteAddress;
+
+use super::access::RegionOptions;
+use super::domain::Domain;
+use super::region::MemoryRegion;
 use super::stags::{Grant, Lease};
-use crate::sync::Mutex;
-use crate::{Error, MemoryRegion, ProtectionDomain, RegionOptions, RemoteAddress, SendRequest, Stag};
+use crate::sync::locks::Mutex;
+use crate::types::error::Error;
 
 /// An STag that can be moved from one part of a region to another, with rights of its own. Each bind
 /// revokes the one before, and so does dropping the window or revoking its region.
@@ -22,10 +28,10 @@ struct Current {
 }
 
 impl MemoryWindow {
-    pub(super) fn new(pd: &ProtectionDomain) -> Result<Self, Error> {
-        let lease = Arc::new(Lease::new(pd.device(), pd.0.id)?);
+    pub(crate) fn new(pd: &Domain) -> Result<Self, Error> {
+        let lease = Arc::new(Lease::new(&pd.stags, pd.id)?);
         Ok(Self {
-            pd: pd.0.id,
+            pd: pd.id,
             current: Arc::new(Mutex::new(Current { stag: lease.stag, lease, dropped: false })),
         })
     }
@@ -38,7 +44,7 @@ impl MemoryWindow {
     /// Whether a peer can use the window now.
     pub fn is_valid(&self) -> bool {
         let current = self.current.lock();
-        current.lease.device.0.stags.get(current.stag).is_some()
+        current.lease.table.get(current.stag).is_some()
     }
 
     /// Exposes `range` of `region` at once, and returns the address of its first byte.
@@ -49,20 +55,7 @@ impl MemoryWindow {
         options: impl Into<RegionOptions>,
     ) -> Result<RemoteAddress, Error> {
         let binding = self.prepare(region, range, options.into())?;
-        if binding.apply() { Ok(binding.grant.remote()) } else { Err(Error::LocalProtection) }
-    }
-
-    /// A request that binds when its turn in a send queue comes, and the address it will give.
-    pub fn bind_request(
-        &self,
-        id: u64,
-        region: &MemoryRegion,
-        range: impl RangeBounds<usize>,
-        options: impl Into<RegionOptions>,
-    ) -> Result<(SendRequest, RemoteAddress), Error> {
-        let binding = self.prepare(region, range, options.into())?;
-        let remote = binding.grant.remote();
-        Ok((SendRequest::bind(id, binding), remote))
+        if binding.apply() { Ok(binding.remote()) } else { Err(Error::LocalProtection) }
     }
 
     /// Ends remote access through the window. Once this returns, no byte lands.
@@ -70,7 +63,7 @@ impl MemoryWindow {
         self.current.lock().lease.set(None);
     }
 
-    fn prepare(
+    pub(crate) fn prepare(
         &self,
         region: &MemoryRegion,
         range: impl RangeBounds<usize>,
@@ -84,7 +77,7 @@ impl MemoryWindow {
         }
         let mut lease = self.current.lock().lease.clone();
         if options.key.is_none() {
-            lease = Arc::new(Lease::new(&lease.device, self.pd)?);
+            lease = Arc::new(Lease::new(&lease.table, self.pd)?);
         }
         let (memory, parent) = (region.grant.memory.clone(), Some(region.grant.clone()));
         let grant = Grant::new(options.keyed(lease.stag), memory, region.range(range)?, &options, parent)?;
@@ -115,6 +108,11 @@ pub(crate) struct Binding {
 impl Binding {
     pub(crate) fn pd(&self) -> u64 {
         self.grant.memory.pd
+    }
+
+    /// The address that the window will have.
+    pub(crate) fn remote(&self) -> RemoteAddress {
+        self.grant.remote()
     }
 
     /// Fails if the window or the region has gone meanwhile.

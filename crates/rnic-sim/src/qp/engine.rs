@@ -1,433 +1,357 @@
-//! The state behind a queue pair. Any thread that holds its lock may move its bytes.
+//! The state behind a queue pair, and its life. Any thread that holds its lock may move its bytes.
 
-use std::future::poll_fn;
-use std::sync::Arc;
+use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use iwarp_rdmap::{Host as _, Stream, Unfinished};
-use rustix::event::epoll::EventFlags;
-use tokio::sync::Notify;
+use iwarp_rdmap::{Cause, Host as _, Unfinished};
 use tracing::debug;
 
-use super::host::{Host, Queues};
-use super::link::Link;
-use super::{QpBuilder, QpCounters, QpState};
-use crate::cq::{Catcher, Slots};
-use crate::pending::Task;
-use crate::reactor::{Reactor, Watcher};
-use crate::socket::{Input, Socket};
-use crate::sync::{AtomicUsize, Mutex, MutexGuard};
-use crate::work::Work;
-use crate::{
-    Cause, CompletionQueue, ConnectionInfo, Device, Error, Event, RecvRequest, Refused, SendRequest,
-};
+use super::config::Config;
+use super::connection::Connection;
+use super::host::{Host, Parts, Queues};
+use super::status::{QpCounters, QpState};
+use crate::cq::queue::CompletionQueue;
+use crate::event::Event;
+use crate::executor::Task;
+use crate::link::carrier::Link;
+use crate::link::tap::Recording;
+use crate::reactor;
+use crate::ring::slots::Slots;
+use crate::sync::afterwards::Afterwards;
+use crate::sync::locks::{AtomicUsize, Mutex, MutexGuard};
+use crate::sync::signal::{Signal, Urgency};
+use crate::sys::epoll::Readiness;
+use crate::types::error::Error;
+use crate::types::id::next_id;
+use crate::types::info::ConnectionInfo;
 
 pub(crate) struct Engine {
-    pub(crate) id: u64,
-    pub(super) setup: QpBuilder,
-    pub(super) send_slots: Slots,
-    pub(super) recv_slots: Slots,
-    pub(super) reactor: Arc<Reactor>,
+    pub(super) parts: Parts,
+    pub(super) this: Weak<Self>,
     state: Mutex<State>,
     /// Threads that wait for the lock. A poller would otherwise retake it before they wake.
     contenders: AtomicUsize,
-    on_finish: Notify,
+    /// Notified when the queue pair ends, and when its link is closed.
+    on_finish: Signal,
 }
 
 #[derive(Default)]
-struct State {
-    queues: Queues,
-    link: Option<Box<Link>>,
-    connecting: bool,
+pub(super) struct State {
+    pub(super) queues: Queues,
+    pub(super) connection: Option<Box<Connection>>,
+    pub(super) info: Option<ConnectionInfo>,
+    has_begun_connecting: bool,
     /// The application has been told of the ending.
-    announced: bool,
-    info: Option<ConnectionInfo>,
-    /// The counters of a link that is gone.
+    is_announced: bool,
+    /// The task that runs the connection's timers, and when it next will.
+    timer: Option<(Instant, Task)>,
+    /// The timers of startup are over.
+    is_past_startup: bool,
+    /// What remains of a connection that is gone.
     counters: QpCounters,
+    recording: Option<Arc<Recording>>,
 }
 
-#[expect(clippy::result_large_err, reason = "a refusal returns the request, and must not allocate")]
+/// A queue pair under its lock. The fields' order matters: the errands run after the lock is released.
+pub(super) struct Locked<'a> {
+    pub(super) state: MutexGuard<'a, State>,
+    afterwards: Afterwards,
+    engine: &'a Engine,
+}
+
 impl Engine {
-    pub(super) fn new(setup: QpBuilder) -> Result<Arc<Self>, Error> {
-        Ok(Arc::new(Self {
-            id: crate::device::next_id(),
-            reactor: CompletionQueue::shared_reactor(&setup.send_cq, &setup.recv_cq)?,
-            setup,
-            send_slots: Slots::default(),
-            recv_slots: Slots::default(),
-            state: Mutex::default(),
-            contenders: AtomicUsize::new(0),
-            on_finish: Notify::new(),
+    pub(super) fn new(config: Config) -> Result<Arc<Self>, Error> {
+        let reactor = CompletionQueue::enrol(&config.send_cq, &config.recv_cq)?;
+        Ok(Arc::new_cyclic(|this: &Weak<Self>| {
+            let (send_slots, recv_slots) = (Slots::default(), Slots::default());
+            Self {
+                parts: Parts {
+                    id: next_id(),
+                    config,
+                    send_slots,
+                    recv_slots,
+                    reactor,
+                    as_taker: this.clone(),
+                },
+                this: this.clone(),
+                state: Mutex::default(),
+                contenders: AtomicUsize::new(0),
+                on_finish: Signal::default(),
+            }
         }))
     }
 
-    pub(crate) fn device(&self) -> &Device {
-        self.setup.pd.device()
+    pub(crate) fn id(&self) -> u64 {
+        self.parts.id
+    }
+
+    pub(crate) fn config(&self) -> &Config {
+        &self.parts.config
+    }
+
+    #[inline]
+    pub(super) fn lock(&self) -> Locked<'_> {
+        let state = self.state.try_lock().unwrap_or_else(|| {
+            self.contenders.fetch_add(1, Relaxed);
+            let state = self.state.lock();
+            self.contenders.fetch_sub(1, Relaxed);
+            state
+        });
+        Locked { state, afterwards: Afterwards::default(), engine: self }
+    }
+
+    /// Takes the lock unless another thread has it, or waits for it.
+    #[inline]
+    pub(super) fn try_lock(&self) -> Option<Locked<'_>> {
+        let state = (self.contenders.load(Relaxed) == 0).then(|| self.state.try_lock())??;
+        Some(Locked { state, afterwards: Afterwards::default(), engine: self })
     }
 
     /// Claims an idle queue pair for one connection.
     pub(crate) fn begin_connecting(&self) -> Result<(), Error> {
-        let mut state = self.lock();
-        if state.connecting || state.queues.ending.is_some() {
+        let state = &mut self.lock().state;
+        if state.has_begun_connecting || state.queues.ending.is_some() {
             return Err(Error::InvalidArgument("the queue pair is not idle: each carries one connection"));
         }
-        state.connecting = true;
+        state.has_begun_connecting = true;
         Ok(())
     }
 
-    /// Enters full operation. With `refusal`, only to send that error's Terminate.
+    /// Enters full operation. With a `refusal`, it does so only to send that error's Terminate.
     pub(crate) fn attach(
         self: &Arc<Self>,
-        stream: Stream<Work>,
-        socket: Socket,
+        connection: Box<Connection>,
         info: ConnectionInfo,
         refusal: Option<Error>,
     ) -> Result<(), Error> {
-        let mut state = self.lock();
-        if let Some(error) = &state.queues.ending {
+        debug!(target: "iwarp::rnic", connection = self.id(), local = %info.local_addr, peer = %info.peer_addr, "connected");
+        let (context, mut locked) = (self.config().context(), self.lock());
+        if let Some(error) = &locked.state.queues.ending {
             return Err(error.clone());
         }
-        debug!(target: "iwarp::rnic", connection = self.id, local = %socket.local, peer = %socket.peer, "connected");
-        self.reactor.join(self);
-        (state.link, state.info) = (Some(Link::new(stream, socket)), Some(info));
+        self.parts.reactor.join(self.id(), self.clone());
+        context.directory.insert(self.id(), self.this.clone());
+        locked.state.recording = connection.link.recording().cloned();
+        (locked.state.connection, locked.state.info) = (Some(connection), Some(info));
         match &refusal {
-            Some(error) => self.fail_locked(&mut state, error.clone(), error.cause()),
-            None => self.drive(&mut state, Link::transmit),
+            Some(error) => locked.fail(error.clone(), error.cause()),
+            None => locked.drive(Connection::transmit),
         }
-        drop(state);
-        self.reactor.ensure_task();
+        drop(locked);
+        reactor::task::ensure_running(&self.parts.reactor, &context.executor, &context.switchboard);
         refusal.map_or(Ok(()), Err)
     }
 
-    #[inline]
-    pub(super) fn post_send(self: &Arc<Self>, request: SendRequest) -> Result<(), Refused<SendRequest>> {
-        let len = if request.awaits_response() { 0 } else { request.work.buffer.len() };
-        let mut state = self.lock();
-        self.enqueue(&mut state, request)?;
-        let State { link: Some(link), queues, .. } = &mut *state else { return Ok(()) };
-        if link.send_or_defer(&mut Host::new(self, queues), len, || self.reactor.defer(self)) {
-            self.settle(&mut state);
+    pub(super) fn disconnect(&self) {
+        let mut locked = self.lock();
+        if locked.state.connection.is_none() {
+            let ending = if locked.state.has_begun_connecting { Error::Aborted } else { Error::Closed };
+            locked.state.queues.ending.get_or_insert(ending);
         }
-        Ok(())
-    }
-
-    /// Posts without sending. Call [`flush`](Self::flush) afterwards.
-    #[inline]
-    pub(super) fn queue_send(self: &Arc<Self>, request: SendRequest) -> Result<(), Refused<SendRequest>> {
-        self.enqueue(&mut self.lock(), request)
-    }
-
-    #[inline(always)]
-    fn enqueue(
-        self: &Arc<Self>,
-        state: &mut State,
-        request: SendRequest,
-    ) -> Result<(), Refused<SendRequest>> {
-        let admitted = request.check(&self.setup.pd.0).and_then(|()| match &state.info {
-            None if state.queues.ending.is_none() => Err(Error::NotConnected),
-            Some(info) if info.ord == 0 && request.awaits_response() => {
-                Err(Error::InvalidArgument("this connection allows no Reads or atomics: its ORD is 0"))
-            }
-            _ => self.send_slots.claim(self.setup.send_depth),
-        });
-        if let Err(error) = admitted {
-            return Err(Refused { error, request });
-        }
-        let mut host = Host::new(self, &mut state.queues);
-        match &mut state.link {
-            Some(link) => link.stream.post(&mut host, request.operation, request.fence, request.work),
-            None => host.send_done(request.work, Err(Unfinished::Flushed)),
-        }
-        Ok(())
-    }
-
-    /// Unless this is the `last` of a list, call [`use_receives`](Self::use_receives) afterwards.
-    #[inline]
-    pub(super) fn post_recv(
-        self: &Arc<Self>,
-        request: RecvRequest,
-        last: bool,
-    ) -> Result<(), Refused<RecvRequest>> {
-        let mut state = self.lock();
-        let admitted = request.0.buffer.check(self.setup.pd.0.id, true).and_then(|()| match self.setup.srq {
-            Some(_) => {
-                Err(Error::InvalidArgument("the queue pair takes its receives from a shared receive queue"))
-            }
-            None => self.recv_slots.claim(self.setup.recv_depth),
-        });
-        if let Err(error) = admitted {
-            return Err(Refused { error, request });
-        }
-        state.queues.receives.push_back(request.0);
-        if last {
-            self.use_receives_locked(&mut state);
-        }
-        Ok(())
-    }
-
-    /// Goes on with a Send that waits for a receive, or flushes receives that came too late.
-    pub(crate) fn use_receives(self: &Arc<Self>) {
-        self.use_receives_locked(&mut self.lock());
-    }
-
-    #[inline]
-    fn use_receives_locked(self: &Arc<Self>, state: &mut State) {
-        if state.queues.ending.is_some() || state.link.as_ref().is_some_and(|link| link.stream.is_stalled()) {
-            self.drive(state, exchange);
-        }
-    }
-
-    /// Sends what posts have left.
-    pub(crate) fn flush(self: &Arc<Self>) {
-        self.drive(&mut self.lock(), Link::transmit);
-    }
-
-    /// One turn, for what epoll reported.
-    pub(crate) fn turn(self: &Arc<Self>, ready: EventFlags) {
-        self.drive(&mut self.lock(), |link, host| {
-            if ready != EventFlags::OUT {
-                link.receive(host);
-            }
-            if ready.intersects(EventFlags::ERR | EventFlags::HUP) && link.stream.is_stalled() {
-                link.on_hang_up(host);
-            }
-            if ready != EventFlags::IN || !link.stream.is_blocked() {
-                link.transmit(host);
-            }
-        });
-    }
-
-    /// One turn on the off chance, unless another thread is there. Returns the bytes moved.
-    #[inline]
-    pub(crate) fn try_turn(self: &Arc<Self>, catcher: Option<Catcher<'_>>) -> u64 {
-        let free = (self.contenders.load(Relaxed) == 0).then(|| self.state.try_lock());
-        let Some(mut state) = free.flatten() else { return 0 };
-        let State { link: Some(link), queues, .. } = &mut *state else { return 0 };
-        let (mut host, before) = (Host::new(self, queues), link.bytes_moved());
-        host.catcher = catcher;
-        let came = link.stream.wants_read() && link.receive(&mut host);
-        // Room in a full socket comes a little at a time; epoll waits until it is worth a write.
-        if link.stream.wants_write() && !link.stream.is_blocked() {
-            link.transmit(&mut host);
-        } else if !came {
-            return 0;
-        }
-        let moved = link.bytes_moved() - before;
-        self.settle(&mut state);
-        moved
-    }
-
-    pub(crate) fn set_watcher(self: &Arc<Self>, watcher: Watcher) {
-        self.drive(&mut self.lock(), |link, _| {
-            link.watched = watcher == Watcher::Epoll;
-            if watcher == Watcher::Tokio { link.socket.follow() } else { link.socket.unfollow() }
-        });
-    }
-
-    /// Serves input for as long as tokio watches for it and the stream has a use for it.
-    pub(crate) async fn follow(self: &Arc<Self>) {
-        let input = |cx: &mut Context<'_>| match &mut self.lock().link {
-            Some(link) if link.stream.wants_read() => link.socket.poll_input(cx),
-            _ => Poll::Ready(None),
-        };
-        while let Some(input) = poll_fn(input).await {
-            if input == Input::More {
-                tokio::task::yield_now().await;
-            }
-            self.turn(EventFlags::IN);
-        }
-    }
-
-    pub(super) fn disconnect(self: &Arc<Self>) {
-        let mut state = self.lock();
-        if state.link.is_none() {
-            let ending = if state.connecting { Error::Aborted } else { Error::Closed };
-            state.queues.ending.get_or_insert(ending);
-        }
-        self.drive(&mut state, |link, host| {
-            link.stream.close(host);
-            exchange(link, host);
+        locked.drive(|connection, host| {
+            connection.stream.close(host);
+            connection.exchange(host);
         });
     }
 
     /// Enters the error state, unless the queue pair has ended already. `cause` goes into a Terminate.
-    pub(crate) fn fail(self: &Arc<Self>, error: Error, cause: Option<Cause>) {
-        let mut state = self.lock();
+    pub(crate) fn fail(&self, error: Error, cause: Option<Cause>) {
+        let mut locked = self.lock();
         // Posts that a burst held back would have gone by now on an idle queue.
-        if state.link.as_ref().is_some_and(|link| link.deferred > 0) {
-            self.drive(&mut state, Link::transmit);
+        if locked.state.connection.as_ref().is_some_and(|connection| connection.burst.is_holding()) {
+            locked.drive(Connection::transmit);
         }
-        self.fail_locked(&mut state, error, cause);
+        locked.fail(error, cause);
     }
 
-    /// Fails, and closes the socket at once: no task is left to see a close through.
-    pub(crate) fn abandon(self: &Arc<Self>) {
-        let mut state = self.lock();
-        self.fail_locked(&mut state, Error::Aborted, None);
-        self.detach(&mut state);
-    }
-
-    /// Resolves, with the ending, once there is one and the socket is closed.
+    /// Resolves, with the ending, once there is one and the link is closed.
     pub(crate) async fn finished(&self) -> Error {
-        self.reactor.hand_over();
-        loop {
-            let finish = self.on_finish.notified();
-            if let State { link: None, queues: Queues { ending: Some(ending), .. }, .. } = &*self.lock() {
-                return ending.clone();
-            }
-            finish.await;
-        }
+        self.parts.reactor.hand_over();
+        let ending = || {
+            let state = &self.lock().state;
+            state.queues.ending.clone().filter(|_| state.connection.is_none())
+        };
+        let ending = self.on_finish.until(ending).await;
+        self.await_tap();
+        ending
+    }
+
+    /// Returns once the tap has seen all the bytes so far, which another thread may still be showing it.
+    pub(super) fn await_tap(&self) {
+        let recording = self.lock().state.recording.clone();
+        recording.inspect(|recording| recording.show());
     }
 
     pub(super) fn state(&self) -> QpState {
-        let state = self.lock();
-        match (&state.queues.ending, &state.link) {
+        let state = &self.lock().state;
+        match (&state.queues.ending, &state.connection) {
             (Some(Error::Closed), _) => QpState::Closed,
             (Some(_), _) => QpState::Error,
-            (None, Some(link)) if link.stream.is_closing() => QpState::Closing,
+            (None, Some(connection)) if connection.stream.is_closing() => QpState::Closing,
             (None, Some(_)) => QpState::ReadyToSend,
-            (None, None) if state.connecting => QpState::Connecting,
+            (None, None) if state.has_begun_connecting => QpState::Connecting,
             (None, None) => QpState::Idle,
         }
     }
 
     pub(super) fn ending(&self) -> Option<Error> {
-        self.lock().queues.ending.clone()
+        self.lock().state.queues.ending.clone()
     }
 
     pub(super) fn info(&self) -> Option<ConnectionInfo> {
-        self.lock().info.clone()
+        self.lock().state.info.clone()
     }
 
     pub(super) fn counters(&self) -> QpCounters {
-        let state = self.lock();
-        state.link.as_ref().map_or(state.counters, |link| link.counters())
+        let state = &self.lock().state;
+        state.connection.as_ref().map_or(state.counters, |connection| connection.counters())
     }
 
-    #[inline]
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.try_lock().unwrap_or_else(|| {
-            self.contenders.fetch_add(1, Relaxed);
-            let state = self.state.lock();
-            self.contenders.fetch_sub(1, Relaxed);
-            state
+    /// Runs the timers that were set for `at`, and returns when to call again.
+    fn on_timer(&self, at: Instant) -> Option<Instant> {
+        let mut locked = self.lock();
+        // A timer that was replaced may fire before its abort takes effect.
+        locked.state.timer.as_ref().filter(|(set_for, _)| *set_for == at)?;
+        locked.drive(Connection::expire);
+        let state = &mut *locked.state;
+        let next = state.connection.as_mut()?.plan_timers();
+        state.timer = state.timer.take().zip(next).map(|((_, task), next)| (next, task));
+        next
+    }
+
+    #[cold]
+    fn spawn_timer(&self, mut at: Instant) -> Task {
+        let engine = self.this.clone();
+        self.config().context().executor.spawn(async move {
+            loop {
+                tokio::time::sleep_until(at.into()).await;
+                let Some(next) = engine.upgrade().and_then(|engine| engine.on_timer(at)) else { return };
+                at = next;
+            }
         })
     }
+}
 
-    fn fail_locked(self: &Arc<Self>, state: &mut State, error: Error, cause: Option<Cause>) {
-        state.queues.ending.get_or_insert(error);
-        self.drive(state, |link, host| {
-            link.stream.abort(host, cause);
-            link.transmit(host);
+impl Locked<'_> {
+    /// The connection, if there is one, and the host that its stream needs.
+    #[inline]
+    pub(super) fn split(&mut self) -> (Option<&mut Connection>, Host<'_>) {
+        let State { connection, queues, .. } = &mut *self.state;
+        (connection.as_deref_mut(), Host::new(&self.engine.parts, queues, &mut self.afterwards))
+    }
+
+    /// Runs `step` on the connection, if there is one, and deals with what follows from it.
+    #[inline]
+    pub(super) fn drive(&mut self, step: impl FnOnce(&mut Connection, &mut Host<'_>)) {
+        if let (Some(connection), mut host) = self.split() {
+            step(connection, &mut host);
+        }
+        self.settle();
+    }
+
+    pub(super) fn fail(&mut self, error: Error, cause: Option<Cause>) {
+        self.state.queues.ending.get_or_insert(error);
+        self.drive(|connection, host| {
+            connection.stream.abort(host, cause);
+            connection.transmit(host);
         });
     }
 
-    /// Runs `step` on the link, if there is one, and deals with what follows from it.
+    /// Brings the tap, the application, epoll and the timer up to date with the stream.
     #[inline]
-    fn drive(self: &Arc<Self>, state: &mut State, step: impl FnOnce(&mut Link, &mut Host<'_>)) {
-        if let Some(link) = &mut state.link {
-            step(link, &mut Host::new(self, &mut state.queues));
+    pub(super) fn settle(&mut self) {
+        if let Some(recording) =
+            self.state.connection.as_mut().and_then(|connection| connection.link.take_new_records())
+        {
+            self.afterwards.wake_first(recording.into());
         }
-        self.settle(state);
-    }
-
-    /// Brings epoll, the timer and the application up to date with the stream.
-    #[inline]
-    fn settle(self: &Arc<Self>, state: &mut State) {
-        if state.queues.ending.is_some() {
-            self.announce(state);
-        } else if state.queues.overran {
-            return self.fail_locked(state, Error::CqOverrun, Some(Cause::LOCAL_CATASTROPHIC));
+        if self.state.queues.ending.is_some() {
+            self.announce();
+        } else if self.state.queues.has_overrun {
+            return self.fail(Error::CqOverrun, Some(Cause::LOCAL_CATASTROPHIC));
         }
-        let Some(link) = &mut state.link else { return };
-        if link.stream.is_finished() {
-            return self.detach(state);
+        let (engine, state) = (self.engine, &mut *self.state);
+        let Some(connection) = &mut state.connection else { return };
+        if connection.stream.is_finished() {
+            return self.detach(drop);
         }
-        let interest = link.wanted_interest();
-        if interest != link.interest {
-            if let Err(error) = self.reactor.watch(self.id, &link.socket, link.interest, interest) {
-                state.queues.ending.get_or_insert(error.into());
-                link.stream.abort(&mut Host::new(self, &mut state.queues), None);
-                self.announce(state);
-                return self.detach(state);
+        let interest = connection.wanted_interest();
+        if interest != connection.interest {
+            if let Err(error) =
+                engine.parts.reactor.watch(engine.id(), &connection.link, connection.interest, interest)
+            {
+                return self.give_up(error.into());
             }
-            link.interest = interest;
+            connection.interest = interest;
         }
-        match link.deadline() {
-            Some(at) if link.timer.as_ref().is_none_or(|(set, _)| at < *set) => {
-                link.timer = Some((at, self.spawn_timer(at)));
+        match connection.plan_timers() {
+            Some(at) if state.timer.as_ref().is_none_or(|(set_for, _)| at < *set_for) => {
+                state.timer = Some((at, engine.spawn_timer(at)));
             }
-            // Any timer makes each of tokio's sleeps dearer. Later ones are left to run out, to be used again.
-            None if std::mem::take(&mut link.starting) => link.timer = None,
+            // Any timer makes each of tokio's sleeps dearer, so the timer of startup is stopped. A later one is left to
+            // run out, since it may be needed again before then.
+            None if !mem::replace(&mut state.is_past_startup, true) => state.timer = None,
             _ => {}
         }
     }
 
-    /// Flushes the receives, and raises the event that says that all work is back.
+    /// Ends the connection when no reactor will serve it any more. The link lingers without one.
     #[cold]
-    fn announce(self: &Arc<Self>, state: &mut State) {
-        let receives = std::mem::take(&mut state.queues.receives);
-        let mut host = Host::new(self, &mut state.queues);
+    pub(super) fn give_up(&mut self, error: Error) {
+        self.state.queues.ending.get_or_insert(error);
+        if let (Some(connection), mut host) = self.split() {
+            connection.stream.abort(&mut host, None);
+            connection.transmit(&mut host);
+        }
+        self.announce();
+        self.detach(Link::linger_in_background);
+    }
+
+    /// Flushes the receives. The first time, it also says that all work is back.
+    #[cold]
+    fn announce(&mut self) {
+        let receives = mem::take(&mut self.state.queues.receives);
+        let (_, mut host) = self.split();
         receives.into_iter().for_each(|work| host.receive_done(work, Err(Unfinished::Flushed)));
-        if let (false, Some(error)) = (state.announced, state.queues.ending.clone()) {
-            state.announced = true;
-            debug!(target: "iwarp::rnic", connection = self.id, %error, "all work is back");
-            self.device().0.events.raise(match error {
-                Error::Closed => Event::QpClosed { qp: self.id },
-                error => Event::QpFailed { qp: self.id, error },
-            });
-            self.on_finish.notify_waiters();
+        drop(host);
+        let Some(error) = self.state.queues.ending.clone() else { return };
+        if mem::replace(&mut self.state.is_announced, true) {
+            return;
         }
+        let (Parts { id: qp, config, send_slots, .. }, afterwards) =
+            (&self.engine.parts, &mut self.afterwards);
+        debug!(target: "iwarp::rnic", connection = qp, %error, "all work is back");
+        let event = match error {
+            Error::Closed => Event::QpClosed { qp: *qp },
+            error => Event::QpFailed { qp: *qp, error },
+        };
+        config.context().events.raise(&event, afterwards);
+        config.send_cq.note_ended(afterwards);
+        config.recv_cq.note_ended(afterwards);
+        send_slots.on_free().notify(Urgency::Normal, afterwards);
+        self.engine.on_finish.notify(Urgency::Normal, afterwards);
     }
 
+    /// Takes the connection out of the queue pair, and leaves its link to `close`.
     #[cold]
-    fn detach(&self, state: &mut State) {
-        if let Some(link) = state.link.take() {
-            // Closing is not enough if the application holds a duplicate of the descriptor.
-            let _ = self.reactor.watch(self.id, &link.socket, link.interest, EventFlags::empty());
-            state.counters = link.counters();
-            drop(link);
-            self.reactor.leave(self.id);
-            self.on_finish.notify_waiters();
+    fn detach(&mut self, close: impl FnOnce(Link)) {
+        let Some(connection) = self.state.connection.take() else { return };
+        let (Parts { id, config, reactor, .. }, afterwards) = (&self.engine.parts, &mut self.afterwards);
+        // Closing is not enough if the application holds a duplicate of the descriptor.
+        let _ = reactor.watch(*id, &connection.link, connection.interest, Readiness::NONE);
+        (self.state.counters, self.state.timer) = (connection.counters(), None);
+        close(connection.link);
+        reactor.leave(*id);
+        config.context().directory.remove(*id);
+        if let Some(recording) = self.state.recording.clone() {
+            recording.end();
+            afterwards.wake_first(recording.into());
         }
+        if let bytes @ 1.. = self.state.counters.lost_bytes {
+            config.context().events.raise(&Event::DataLost { qp: *id, bytes }, afterwards);
+        }
+        self.engine.on_finish.notify(Urgency::Normal, afterwards);
     }
-
-    #[cold]
-    fn spawn_timer(self: &Arc<Self>, mut at: Instant) -> Task {
-        let engine = Arc::downgrade(self);
-        Task(self.device().0.runtime.spawn(async move {
-            loop {
-                tokio::time::sleep_until(at.into()).await;
-                match engine.upgrade().and_then(|engine| engine.on_timer(at)) {
-                    Some(next) => at = next,
-                    None => return,
-                }
-            }
-        }))
-    }
-
-    /// Returns when to call again.
-    fn on_timer(self: &Arc<Self>, at: Instant) -> Option<Instant> {
-        let mut state = self.lock();
-        // A timer that was replaced may fire before its abort takes effect.
-        state.link.as_ref()?.timer.as_ref().filter(|(set, _)| *set == at)?;
-        self.drive(&mut state, |link, host| {
-            // What has arrived counts, however late this thread is.
-            link.receive(host);
-            link.expire(host);
-            link.transmit(host);
-        });
-        let link = state.link.as_mut()?;
-        let next = link.deadline();
-        link.timer = link.timer.take().zip(next).map(|((_, task), next)| (next, task));
-        next
-    }
-}
-
-#[inline]
-fn exchange(link: &mut Link, host: &mut Host<'_>) {
-    link.receive(host);
-    link.transmit(host);
 }

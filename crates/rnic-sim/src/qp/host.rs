@@ -1,45 +1,65 @@
 //! The device as a stream sees it: STags, receives and completions.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use iwarp_rdmap::{AccessError, Ending, Received, Unfinished};
+use iwarp_ddp::Stag;
+use iwarp_rdmap::{AccessError, Atomic, Ending, Received, RemoteAddress, Span, SpanMut, Unfinished};
 
-use super::Engine;
-use crate::cq::{Catcher, Slots};
-use crate::memory::Grant;
-use crate::work::Work;
-use crate::{Atomic, Completion, CompletionKind, CompletionQueue, Error, RemoteAddress, Stag};
+use super::config::Config;
+use crate::cq::queue::CompletionQueue;
+use crate::memory::stags::Grant;
+use crate::policy::rules::Policy;
+use crate::reactor::set::Reactor;
+use crate::ring::slots::Slots;
+use crate::srq::Taker;
+use crate::sync::afterwards::Afterwards;
+use crate::types::error::Error;
+use crate::work::{Completion, CompletionKind, Work};
 
-/// The part of a queue pair that exists with or without a connection.
+/// The parts of a queue pair that need no lock.
+pub(super) struct Parts {
+    pub(super) id: u64,
+    pub(super) config: Config,
+    pub(super) send_slots: Slots,
+    pub(super) recv_slots: Slots,
+    pub(super) reactor: Arc<Reactor>,
+    /// The queue pair itself, for a shared receive queue to call back.
+    pub(super) as_taker: Weak<dyn Taker>,
+}
+
+/// The state of a queue pair that exists with or without a connection.
 #[derive(Default)]
 pub(super) struct Queues {
+    /// With a shared receive queue, this holds only a receive that is on offer, and only for one turn.
     pub(super) receives: VecDeque<Work>,
-    /// Why it does no more work; [`Error::Closed`] after a clean close.
+    /// The queue pair is in line for a receive of its shared receive queue.
+    pub(super) is_in_line: bool,
+    /// Why the queue pair does no more work; [`Error::Closed`] after a clean close.
     pub(super) ending: Option<Error>,
-    pub(super) overran: bool,
+    pub(super) has_overrun: bool,
 }
 
 /// Lives for one turn, under the queue pair's lock.
 pub(super) struct Host<'a> {
-    pub(super) engine: &'a Arc<Engine>,
+    pub(super) parts: &'a Parts,
     pub(super) queues: &'a mut Queues,
+    afterwards: &'a mut Afterwards,
     /// The segments of one read mostly name the same STag.
     last_grant: Option<Arc<Grant>>,
-    pub(super) catcher: Option<Catcher<'a>>,
 }
 
 impl<'a> Host<'a> {
     #[inline]
-    pub(super) fn new(engine: &'a Arc<Engine>, queues: &'a mut Queues) -> Self {
-        Self { engine, queues, last_grant: None, catcher: None }
+    pub(super) fn new(parts: &'a Parts, queues: &'a mut Queues, afterwards: &'a mut Afterwards) -> Self {
+        Self { parts, queues, afterwards, last_grant: None }
     }
 
     #[inline]
-    pub(super) fn qp(&self) -> u64 {
-        self.engine.id
+    pub(super) fn policy(&self) -> &'a Policy {
+        &self.parts.config.context().policy
     }
 
     #[inline]
@@ -47,9 +67,9 @@ impl<'a> Host<'a> {
         let grant = match self.last_grant.take() {
             Some(grant) if grant.stag == stag && grant.is_valid() => grant,
             _ => {
-                let pd = &self.engine.setup.pd.0;
-                let grant = pd.device.0.stags.get(stag).ok_or(AccessError::InvalidStag)?;
-                grant.check_scope(pd.id, self.engine.id)?;
+                let domain = &self.parts.config.pd.domain;
+                let grant = domain.stags.get(stag).ok_or(AccessError::InvalidStag)?;
+                grant.check_scope(domain.id, self.parts.id)?;
                 grant
             }
         };
@@ -58,24 +78,23 @@ impl<'a> Host<'a> {
 
     #[inline]
     fn invalidate_locally(&self, work: &Work) {
-        let pd = &self.engine.setup.pd.0;
-        work.invalidates.inspect(|stag| pd.device.0.stags.revoke(*stag, pd.id));
+        let domain = &self.parts.config.pd.domain;
+        work.invalidates.inspect(|stag| domain.stags.revoke(*stag, domain.id));
     }
 
-    /// `make` is called where its result is to lie, since moving one takes as long as making it.
     #[inline(always)]
-    fn complete(&mut self, cq: &CompletionQueue, slots: &Slots, make: impl FnOnce() -> Completion) {
-        match self.catcher.take() {
-            Some(catcher) if catcher.is_next(cq) => catcher.catch(make(), slots),
-            _ => self.queues.overran |= !cq.push(make(), slots),
-        }
+    fn complete(&mut self, cq: &CompletionQueue, slots: &Slots, completion: Completion) {
+        self.queues.has_overrun |= !cq.push(completion, slots, self.afterwards);
     }
 
     #[cold]
-    fn unfinished(&mut self, work: Work, why: Unfinished, cq: &CompletionQueue, slots: &Slots) {
+    fn complete_with_error(&mut self, work: Work, why: Unfinished, cq: &CompletionQueue, slots: &Slots) {
         let result = Err(self.queues.ending.clone().unwrap_or(Error::Aborted));
-        let (flushed, blank) = (why == Unfinished::Flushed, Completion::new(self.engine.id, work, 0));
-        self.complete(cq, slots, || Completion { result, flushed, ..blank });
+        self.complete(
+            cq,
+            slots,
+            Completion { result, flushed: why == Unfinished::Flushed, ..Completion::new(work, 0) },
+        );
     }
 }
 
@@ -83,37 +102,37 @@ impl iwarp_rdmap::Host for Host<'_> {
     type Work = Work;
 
     #[inline]
-    fn read_tagged<R>(
+    fn lend_tagged<R>(
         &mut self,
         at: RemoteAddress,
         len: usize,
-        f: impl FnOnce(&[u8], bool) -> R,
+        f: impl FnOnce(Span<'_>) -> R,
     ) -> Result<R, AccessError> {
-        self.grant(at.stag)?.read(at.offset, len, f)
+        let qp = self.parts.id;
+        self.grant(at.stag)?.read(qp, at.offset, len, f)
     }
 
     #[inline]
-    fn write_tagged<R>(
+    fn lend_tagged_mut<R>(
         &mut self,
         at: RemoteAddress,
         len: usize,
-        f: impl FnOnce(&mut [u8]) -> R,
+        f: impl FnOnce(SpanMut<'_>) -> R,
     ) -> Result<R, AccessError> {
-        self.grant(at.stag)?.write(at.offset, len, f)
+        let qp = self.parts.id;
+        self.grant(at.stag)?.write(qp, at.offset, len, f)
     }
 
     fn atomic(&mut self, at: RemoteAddress, operation: Atomic) -> Result<u64, AccessError> {
-        let device = self.engine.setup.pd.device();
-        let grant = self.grant(at.stag)?;
-        let _exclusive = device.0.atomics.lock();
-        grant.atomic(at.offset, operation)
+        let qp = self.parts.id;
+        self.grant(at.stag)?.atomic(qp, at.offset, operation)
     }
 
     fn invalidate(&mut self, stag: Stag) -> Result<(), AccessError> {
-        let alone = self.engine.setup.pd.0.queue_pairs.load(SeqCst) == 1;
+        let is_alone = self.parts.config.pd.domain.queue_pairs.load(SeqCst) == 1;
         let grant = self.grant(stag)?;
         // A peer may not take an STag away from other connections (RFC 5040 8.1.1).
-        if !grant.is_remote() || grant.qp.is_none() && !alone {
+        if !grant.is_remote() || grant.qp.is_none() && !is_alone {
             return Err(AccessError::Rights);
         }
         grant.revoke();
@@ -127,45 +146,51 @@ impl iwarp_rdmap::Host for Host<'_> {
 
     #[inline]
     fn take_receive(&mut self) -> Option<Work> {
-        match &self.engine.setup.srq {
-            Some(srq) => srq.take(self.engine),
-            None => self.queues.receives.pop_front(),
-        }
+        let Some(srq) = &self.parts.config.srq else { return self.queues.receives.pop_front() };
+        let receive = match self.queues.receives.pop_front() {
+            Some(receive) => {
+                srq.note_offer_taken(self.afterwards);
+                Some(receive)
+            }
+            None if self.queues.is_in_line => None,
+            None => srq.take(&self.parts.as_taker, self.afterwards),
+        };
+        self.queues.is_in_line = receive.is_none();
+        receive.map(|receive| Work { qp: self.parts.id, ..receive })
     }
 
     #[inline]
     fn send_done(&mut self, work: Work, outcome: Result<Option<u64>, Unfinished>) {
-        let (cq, slots) = (&self.engine.setup.send_cq, &self.engine.send_slots);
+        let (cq, slots) = (&self.parts.config.send_cq, &self.parts.send_slots);
         let original = match outcome {
             Ok(original) => original,
-            Err(why) => return self.unfinished(work, why, cq, slots),
+            Err(why) => return self.complete_with_error(work, why, cq, slots),
         };
         if work.kind == CompletionKind::Read {
             self.invalidate_locally(&work);
         }
         if !work.signaled {
-            return slots.free(1);
+            work.buffer.retire(self.afterwards);
+            return slots.free(1, self.afterwards);
         }
-        let (qp, len, invalidated) = (self.engine.id, work.buffer.len(), work.invalidates);
-        self.complete(cq, slots, || Completion { original, invalidated, ..Completion::new(qp, work, len) });
+        let (len, invalidated) = (work.buffer.len(), work.invalidates);
+        self.complete(cq, slots, Completion { original, invalidated, ..Completion::new(work, len) });
     }
 
     #[inline(always)]
     fn receive_done(&mut self, work: Work, outcome: Result<Received, Unfinished>) {
-        let Engine { setup, recv_slots, id, .. } = &**self.engine;
-        let (cq, slots) = (&setup.recv_cq, setup.srq.as_ref().map_or(recv_slots, |srq| srq.slots()));
+        let Parts { config, recv_slots, .. } = self.parts;
+        let (cq, slots) = (&config.recv_cq, config.srq.as_ref().map_or(recv_slots, |srq| srq.slots()));
         let Received { len, solicited, invalidated, immediate, .. } = match outcome {
             Ok(received) => received,
-            Err(why) => return self.unfinished(work, why, cq, slots),
+            Err(why) => return self.complete_with_error(work, why, cq, slots),
         };
         let kind = if immediate.is_some() { CompletionKind::RecvImmediate } else { CompletionKind::Recv };
-        self.complete(cq, slots, || Completion {
-            kind,
-            solicited,
-            invalidated,
-            immediate,
-            ..Completion::new(*id, work, len as usize)
-        });
+        self.complete(
+            cq,
+            slots,
+            Completion { kind, solicited, invalidated, immediate, ..Completion::new(work, len as usize) },
+        );
     }
 
     fn ended(&mut self, ending: Ending) {
@@ -174,5 +199,26 @@ impl iwarp_rdmap::Host for Host<'_> {
 
     fn now(&self) -> Instant {
         Instant::now()
+    }
+
+    // The trait requires the slice forms, but a stream calls only the span forms.
+
+    fn read_tagged<R>(
+        &mut self,
+        at: RemoteAddress,
+        len: usize,
+        f: impl FnOnce(&[u8], bool) -> R,
+    ) -> Result<R, AccessError> {
+        self.lend_tagged(at, len, |span| span.as_slice().map(|bytes| f(bytes, true)))?
+            .ok_or(AccessError::Rights)
+    }
+
+    fn write_tagged<R>(
+        &mut self,
+        at: RemoteAddress,
+        len: usize,
+        f: impl FnOnce(&mut [u8]) -> R,
+    ) -> Result<R, AccessError> {
+        self.lend_tagged_mut(at, len, |mut span| span.as_mut_slice().map(f))?.ok_or(AccessError::Rights)
     }
 }

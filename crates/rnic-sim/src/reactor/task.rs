@@ -1,235 +1,144 @@
-//! The tokio task that serves peers while the application is elsewhere.
-//!
-//! On duty, it waits on the reactor's descriptor. But then every packet wakes its thread, which would
-//! double the latency of an application that polls or blocks by itself. So while the application
-//! attends, the task stands by: it takes the descriptor out of tokio and looks in on a timer.
+//! The tokio task that serves peers while the application is elsewhere. It follows the [`Duty`] state machine.
 
-use std::os::fd::AsFd;
+use std::future::{pending, poll_fn};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::Duration;
 
-use tokio::sync::Notify;
+use tokio::io::unix::AsyncFd;
+use tokio::task::yield_now;
+use tokio::time::timeout;
 
-use super::Reactor;
-use crate::socket::watch_input;
-use crate::sync::{AtomicBool, AtomicUsize};
+use super::set::Reactor;
+use super::switchboard::{Line, Switchboard};
+use crate::executor::Executor;
+use crate::link::carrier::Due;
+use crate::policy::duty::{Duty, LONGEST_WAIT, may_watch_directly};
+use crate::sys::epoll::Readiness;
+use crate::sys::wait::watch_input;
 
-/// The first and the longest wait between two looks. A peer waits up to two of them for an application
-/// that has stopped polling. Each look takes a processor from a poller, which shows in its p99.
-const LOOKS: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(4));
-/// This many empty polls between two looks mean that the application attends.
-const ATTENDING: usize = 8;
-/// A poller may beat the task to every packet, so it tells the task of itself this often.
-const ANNOUNCE_EVERY: usize = 64;
-
-/// What the task and the application's threads know of each other.
-#[derive(Default)]
-pub(super) struct Duty {
-    /// Empty polls since the task last looked. Lost updates do no harm.
-    polls: AtomicUsize,
-    /// The last poll moved bytes.
-    busy: AtomicBool,
-    /// Another is under way after it. Such polls are long, so their count alone would not show the poller.
-    mid_poll: AtomicBool,
-    /// Threads asleep on the reactor's descriptor.
-    sleepers: AtomicUsize,
-    standing_by: AtomicBool,
-    /// Standing by without even a timer, since a thread has been asleep for a while.
-    parked: AtomicBool,
-    /// The application last waited by polling, and has not handed over since.
-    polling: AtomicBool,
-    /// It has held posts back since the task last looked.
-    bursting: AtomicBool,
-    bell: Notify,
-}
-
-impl Duty {
-    /// Runs a poller's `turn`, which says whether it moved bytes.
-    #[inline]
-    pub(super) fn poll(&self, turn: impl FnOnce() -> bool) {
-        let polls = self.polls.load(Relaxed).wrapping_add(1);
-        self.polls.store(polls, Relaxed);
-        self.note_poller();
-        if polls.is_multiple_of(ANNOUNCE_EVERY) && !self.standing_by.load(Relaxed) {
-            self.bell.notify_one();
-        }
-        self.mid_poll.store(self.busy.load(Relaxed), Relaxed);
-        let _end = MidPoll(self);
-        self.busy.store(turn(), Relaxed);
-    }
-
-    #[inline]
-    pub(super) fn note_poller(&self) {
-        self.polling.store(true, Relaxed);
-    }
-
-    /// Puts the task back on duty if it stands by.
-    #[inline]
-    pub(super) fn resume(&self) {
-        self.polling.store(false, Relaxed);
-        self.bursting.store(false, Relaxed);
-        self.polls.store(0, SeqCst);
-        if self.standing_by.load(SeqCst) {
-            self.bell.notify_one();
-        }
-    }
-
-    /// Has the task look at its members.
-    pub(super) fn recall(&self) {
-        self.bell.notify_one();
-    }
-
-    /// Whether deferred posts will be sent soon: by the next poll, or else by the task.
-    pub(super) fn will_flush(&self) -> bool {
-        let awake = self.sleepers.load(SeqCst) == 0;
-        // A poller is about to come for them. A task that raced it would cut its bursts short.
-        self.bursting.store(self.polling.load(Relaxed), Relaxed);
-        if awake && !self.standing_by.load(SeqCst) {
-            self.bell.notify_one();
-        }
-        awake
-    }
-
-    pub(super) fn fall_asleep(&self) -> Asleep<'_> {
-        self.sleepers.fetch_add(1, SeqCst);
-        if !self.standing_by.load(SeqCst) {
-            self.bell.notify_one();
-        }
-        Asleep(self)
-    }
-
-    /// Whether the task is sure to take a turn before anyone relies on epoll alone.
-    pub(super) fn will_look(&self) -> bool {
-        self.standing_by.load(SeqCst) && !self.parked.load(SeqCst)
-    }
-
-    fn is_attended(&self) -> bool {
-        self.has_sleeper() || self.has_poller() || self.bursting.load(Relaxed)
-    }
-
-    fn has_poller(&self) -> bool {
-        self.polls.load(SeqCst) >= ATTENDING || self.mid_poll.load(Relaxed)
-    }
-
-    fn has_sleeper(&self) -> bool {
-        self.sleepers.load(SeqCst) > 0
+/// Starts the reactor's task, unless it has one. The task runs for as long as the reactor has members.
+pub(crate) fn ensure_running(reactor: &Arc<Reactor>, executor: &Executor, switchboard: &Arc<Switchboard>) {
+    if reactor.claim_task() {
+        let (mut post, switchboard) =
+            (Post { reactor: reactor.clone(), is_released: false }, switchboard.clone());
+        executor.spawn_detached(async move {
+            while !post.is_released {
+                run(&post.reactor, &switchboard).await;
+                post.release();
+            }
+        });
     }
 }
 
-/// Ends a poll even if a waker panics in it, or the task would stand by for good.
-struct MidPoll<'a>(&'a Duty);
-
-impl Drop for MidPoll<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.0.mid_poll.store(false, Relaxed);
-    }
-}
-
-pub(super) struct Asleep<'a>(&'a Duty);
-
-impl Drop for Asleep<'_> {
-    fn drop(&mut self) {
-        self.0.polls.store(ATTENDING, Relaxed);
-        self.0.sleepers.fetch_sub(1, SeqCst);
-        if self.0.parked.load(SeqCst) {
-            self.0.bell.notify_one();
-        }
-    }
-}
-
-/// Runs for as long as the reactor has members.
-pub(super) fn spawn(reactor: &Arc<Reactor>) {
-    let mut shift = Shift { reactor: reactor.clone(), over: false };
-    reactor.runtime.spawn(async move {
-        while shift.serve().await {
-            shift.stand_by().await;
-        }
-    });
-}
-
-struct Shift {
+/// The task's hold on its reactor.
+struct Post {
     reactor: Arc<Reactor>,
-    over: bool,
+    is_released: bool,
 }
 
-impl Shift {
-    /// Serves until the application attends (true) or no member is left (false).
-    async fn serve(&mut self) -> bool {
-        let Reactor { duty, members, .. } = &*self.reactor;
-        let mut fd = watch_input(self.reactor.as_fd()).ok();
-        loop {
-            let busy = self.reactor.serve();
-            {
-                let mut members = members.lock();
-                if members.engines.is_empty() {
-                    // Before a successor can register the same descriptor.
-                    fd.take();
-                    (members.has_task, self.over) = (false, true);
-                    return false;
-                }
-            }
-            if duty.is_attended() {
-                self.reactor.cool();
-                return true;
-            }
-            duty.polls.store(0, Relaxed);
-            // Tokio reports only edges, so the descriptor is awaited only after a turn that found nothing.
-            if busy {
-                tokio::task::yield_now().await;
-                continue;
-            }
-            let Some(fd) = &fd else {
-                // The kernel had no room to watch the descriptor. Keep serving, slowly, and try again.
-                tokio::time::sleep(LOOKS.1).await;
-                return true;
-            };
-            tokio::select! {
-                biased;
-                Ok(mut ready) = fd.readable() => ready.clear_ready(),
-                () = duty.bell.notified() => {}
-                () = self.reactor.follow() => {}
-            }
-        }
-    }
-
-    /// Returns once the application has stopped attending.
-    async fn stand_by(&self) {
-        let Reactor { duty, members, .. } = &*self.reactor;
-        duty.standing_by.store(true, SeqCst);
-        // A `resume` that came just too early to ring has cleared the count.
-        let mut attended = duty.is_attended();
-        let mut wait = LOOKS.0;
-        while attended && !members.lock().engines.is_empty() {
-            duty.polls.store(0, Relaxed);
-            let _ = tokio::time::timeout(wait, duty.bell.notified()).await;
-            wait = (wait * 2).min(LOOKS.1);
-            let bursting = duty.bursting.swap(false, Relaxed);
-            if duty.has_poller() {
-                continue;
-            }
-            duty.parked.store(true, SeqCst);
-            self.reactor.turn();
-            attended = bursting;
-            if duty.has_sleeper() {
-                duty.bell.notified().await;
-                (attended, wait) = (duty.is_attended(), LOOKS.0);
-            }
-            duty.parked.store(false, SeqCst);
-        }
-        duty.standing_by.store(false, SeqCst);
-        self.reactor.cool();
+impl Post {
+    fn release(&mut self) {
+        self.is_released = self.reactor.release_task();
     }
 }
 
-impl Drop for Shift {
-    /// If the runtime shuts down first, nothing would ever complete the members' work.
+impl Drop for Post {
     fn drop(&mut self) {
-        if !self.over {
-            let members = std::mem::take(&mut *self.reactor.members.lock());
-            members.engines.values().for_each(|engine| engine.abandon());
+        // If the runtime shuts down first, nothing else would ever complete the members' work.
+        if !self.is_released {
+            self.reactor.abandon_members();
         }
+        // The list of bursts may still keep members alive that have left.
         self.reactor.flush();
     }
+}
+
+async fn run(reactor: &Reactor, switchboard: &Switchboard) {
+    let attendance = &reactor.attendance;
+    // This fails only if the kernel has no room for another watch. The task then serves on a timer.
+    let line = switchboard.connect(&reactor.epoll, attendance.bell.clone()).ok();
+    let mut duty = Duty::On;
+    while reactor.has_members() {
+        attendance.publish(duty);
+        duty = match duty {
+            Duty::On => serve(reactor, line.as_ref()).await,
+            Duty::StandingBy(wait) => {
+                // A hand-over that came just before the state was published did not ring, but shows here.
+                if attendance.presence().attends() {
+                    attendance.forget();
+                    let _ = timeout(wait, attendance.bell.notified()).await;
+                }
+                next(reactor, duty)
+            }
+            Duty::Looking(_) => {
+                reactor.turn();
+                next(reactor, duty)
+            }
+            Duty::Parked => {
+                attendance.bell.notified().await;
+                next(reactor, duty)
+            }
+        };
+    }
+    // A successor starts on duty, and expects epoll to watch every link.
+    attendance.publish(Duty::On);
+    reactor.cool();
+}
+
+fn next(reactor: &Reactor, duty: Duty) -> Duty {
+    duty.next(&reactor.policy, reactor.attendance.presence())
+}
+
+/// One spell of duty. It lasts until the application attends or no member is left, and returns the next state.
+async fn serve(reactor: &Reactor, line: Option<&Line<'_>>) -> Duty {
+    let attendance = &reactor.attendance;
+    let (mut direct, mut wakes) = (None, 0u32);
+    line.inspect(|line| line.mute(false));
+    let duty = loop {
+        let was_busy = reactor.serve();
+        let duty = next(reactor, Duty::On);
+        if duty != Duty::On || !reactor.has_members() {
+            break duty;
+        }
+        attendance.forget();
+        // Only new events are reported, so the task waits only after a turn that found nothing.
+        if was_busy {
+            yield_now().await;
+            continue;
+        }
+        wakes = wakes.saturating_add(1);
+        if direct.is_none() && may_watch_directly(&reactor.policy, wakes, attendance.application_awaits()) {
+            direct = watch_input(reactor.as_fd()).ok();
+            line.inspect(|line| line.mute(direct.is_some()));
+        }
+        match (&direct, line) {
+            (Some(watch), _) => wait_directly(reactor, watch).await,
+            (None, Some(_)) => attendance.bell.notified().await,
+            (None, None) => _ = timeout(LONGEST_WAIT, attendance.bell.notified()).await,
+        }
+    };
+    line.inspect(|line| line.mute(true));
+    reactor.cool();
+    duty
+}
+
+async fn wait_directly(reactor: &Reactor, watch: &AsyncFd<BorrowedFd<'_>>) {
+    tokio::select! {
+        biased;
+        Ok(mut ready) = watch.readable() => ready.clear_ready(),
+        () = reactor.attendance.bell.notified() => {}
+        () = follow_hot_member(reactor) => {}
+    }
+}
+
+/// Serves the hot member, if there is one, for as long as it can do without epoll.
+async fn follow_hot_member(reactor: &Reactor) {
+    let Some(member) = reactor.hand_hot_member_to_tokio() else { return pending().await };
+    while let Some(due) = poll_fn(|cx| member.poll_input(cx)).await {
+        if due == Due::MoreInput {
+            yield_now().await;
+        }
+        member.turn(Readiness::INPUT);
+    }
+    reactor.cool();
 }

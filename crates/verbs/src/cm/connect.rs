@@ -84,7 +84,7 @@ impl Reporter {
         self.0.raise(|| event(self.1, kind, -Errno::from(error.clone()).0, peer));
     }
 
-    async fn see_out(self, closed: Pending<std::result::Result<(), Error>>) {
+    async fn see_out(self, qp: Weak<QueuePair>, closed: Pending<std::result::Result<(), Error>>) {
         // Verbs has no room for the reason, and it is what a user needs most.
         if let Err(error @ (Error::Violation(_) | Error::Terminated(_))) = closed.await {
             hint(&error.cause().map_or(String::new(), |cause| match error {
@@ -92,7 +92,9 @@ impl Reporter {
                 _ => format!("the peer sent a Terminate: {cause}"),
             }));
         }
-        self.0.raise(|| event(self.1, RDMA_CM_EVENT_DISCONNECTED, 0, None));
+        let lost_data = qp.upgrade().is_some_and(|qp| qp.counters().lost_bytes > 0);
+        let status = if lost_data { -libc::ETIMEDOUT } else { 0 };
+        self.0.raise(|| event(self.1, RDMA_CM_EVENT_DISCONNECTED, status, None));
     }
 }
 
@@ -110,7 +112,7 @@ impl Id {
             match connecting.await {
                 Ok(peer) => {
                     reporter.established(weak.upgrade().and_then(|qp| qp.info()), Some(&peer));
-                    reporter.see_out(closed).await;
+                    reporter.see_out(weak, closed).await;
                 }
                 Err(error) => reporter.failed(error),
             }
@@ -127,7 +129,8 @@ impl Id {
         (life.used, life.qp) = (true, Some(Arc::downgrade(&qp)));
         let reporter = Reporter::new(self);
         reporter.established(None, None);
-        life.task = Some(process()?.runtime.spawn(reporter.see_out(qp.closed())).abort_handle());
+        life.task =
+            Some(process()?.runtime.spawn(reporter.see_out(Arc::downgrade(&qp), qp.closed())).abort_handle());
         Ok(())
     }
 

@@ -1,7 +1,6 @@
 //! Queue pairs.
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use rnic_sim::{QpState, QueuePair};
 
@@ -15,8 +14,6 @@ use crate::abi::*;
 use crate::ffi::{Handle, INVALID, In, Object, Out, Result, put, require, unsupported};
 
 const MAX_INLINE: u32 = 1024;
-/// Longer than a close that makes no progress lasts.
-const CLOSE_WAIT: Duration = Duration::from_secs(5);
 pub(crate) const ONLY_RC: &str = "iWARP has reliable connections only: no UD, UC, XRC or raw queue pairs";
 
 pub(crate) type Qp = Object<ibv_qp_ex, QpInner>;
@@ -100,10 +97,7 @@ pub(crate) fn basic_part(attr: &mut ibv_qp_init_attr_ex) -> Result<&mut ibv_qp_i
 pub(crate) fn destroy(handle: Handle<Qp>) -> Result<()> {
     let qp = handle.get()?;
     qp.inner.registration.leave()?;
-    // The program may exit next, and nothing would then reset a peer that has stopped reading.
-    if matches!(qp.inner.qp.state(), QpState::Closing | QpState::Error) {
-        qp.inner.qp.closed().wait_timeout(CLOSE_WAIT);
-    }
+    // The connection lingers in the background, and at exit, until the peer has all that had completed.
     qp.inner.qp.abort();
     for cq in [field!(qp, qp_base.send_cq), field!(qp, qp_base.recv_cq)] {
         handle!(Cq, cq).get()?.inner.forget(qp.inner.qp.id());

@@ -1,29 +1,32 @@
 //! The count that keeps a work queue within its depth.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use crate::Error;
-use crate::sync::AtomicUsize;
+use crate::sync::afterwards::Afterwards;
+use crate::sync::locks::AtomicUsize;
+use crate::sync::signal::{Signal, Urgency};
+use crate::types::error::Error;
 
 /// The requests of one work queue that are posted, or wait to be taken from a completion queue.
 #[derive(Clone, Default)]
 pub(crate) struct Slots(Arc<Counts>);
 
-/// Both wrap around.
+/// Both counts wrap around.
 #[derive(Default)]
 struct Counts {
     /// It changes only under the work queue's lock, and so needs no atomic addition.
     claimed: AtomicUsize,
     freed: AtomicUsize,
+    on_free: Signal,
 }
 
 impl Slots {
     #[inline]
     pub(crate) fn used(&self) -> usize {
-        // Outside the lock, a free may be seen before its claim.
-        let used = self.0.claimed.load(Relaxed).wrapping_sub(self.0.freed.load(Relaxed));
-        used.cast_signed().max(0).cast_unsigned()
+        // Reading `freed` first means that every slot it counts is among the claimed.
+        let freed = self.0.freed.load(SeqCst);
+        self.0.claimed.load(Relaxed).wrapping_sub(freed)
     }
 
     /// Takes a slot. The caller holds the work queue's lock.
@@ -37,8 +40,16 @@ impl Slots {
     }
 
     #[inline]
-    pub(crate) fn free(&self, count: usize) {
-        self.0.freed.fetch_add(count, Relaxed);
+    pub(crate) fn free(&self, count: usize, afterwards: &mut Afterwards) {
+        self.0.freed.fetch_add(count, SeqCst);
+        if self.0.on_free.is_awaited() {
+            self.0.on_free.notify(Urgency::Normal, afterwards);
+        }
+    }
+
+    /// Notified whenever slots are freed.
+    pub(crate) fn on_free(&self) -> &Signal {
+        &self.0.on_free
     }
 
     #[inline]

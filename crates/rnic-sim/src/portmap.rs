@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -10,39 +11,51 @@ use iwarp_mpa::portmap::{Kind, MAX_LEN, Message};
 use tokio::net::UdpSocket;
 use tracing::debug;
 
-use crate::pending::Task;
-use crate::sync::Mutex;
+use crate::executor::{Executor, Task};
+use crate::sync::locks::Mutex;
+use crate::sys;
 
 /// A query is sent once for each of these waits. A host without a port mapper says so at once, by ICMP;
 /// only a firewall makes us wait for all of them.
 const WAITS: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(200)];
+/// While another process holds the mapper's port, a responder tries to take it this often.
+const REBIND_AFTER: Duration = Duration::from_millis(250);
 
 /// Whether connecting to `ip` stays on loopback, where no adapter is.
-pub(super) fn is_local(ip: IpAddr) -> bool {
+pub(crate) fn is_local(ip: IpAddr) -> bool {
     ip.to_canonical().is_loopback() || ip.is_unspecified()
 }
 
 /// The port on which `target` really listens, if its mapper says. An answer cannot change the host.
-pub(super) async fn query(target: SocketAddr, mapper_port: u16, source: Option<SocketAddr>) -> Option<u16> {
-    let any: IpAddr =
-        if target.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind(with_port(source.unwrap_or((any, 0).into()), 0)).await.ok()?;
-    socket.connect(with_port(target, mapper_port)).await.ok()?;
+///
+/// `source` is where the TCP connection will come from, since the far host finds that connection by it.
+pub(crate) async fn query(target: SocketAddr, mapper_port: u16, source: SocketAddr) -> Option<u16> {
+    let mapper = with_port(target, mapper_port);
+    let connecting = with_port(route(source, mapper).ok()?, source.port());
+    // The socket is not connected, because a host with several addresses may answer from any of them.
+    let socket = UdpSocket::bind(with_port(connecting, 0)).await.ok()?;
+    sys::socket::report_icmp_errors(&socket);
     let handle = RandomState::new().hash_one(target).max(1);
-    let connecting = socket.local_addr().ok()?;
     let request = Message { kind: Kind::Request, time: 0, handle, connecting, accepting: target };
     for wait in WAITS {
-        socket.send(&request.encode()).await.ok()?;
+        socket.send_to(&request.encode(), mapper).await.ok()?;
         let Ok(answer) = tokio::time::timeout(wait, answer_to(&socket, handle)).await else { continue };
         debug!(target: "iwarp::rnic", %target, ?answer, "port mapper");
         let accept = answer.filter(|answer| answer.kind == Kind::Accept && answer.accepting.port() != 0)?;
-        let _ = socket.send(&Message { kind: Kind::Ack, ..accept }.encode()).await;
+        let _ = socket.send_to(&Message { kind: Kind::Ack, ..accept }.encode(), mapper).await;
         return Some(accept.accepting.port());
     }
     None
 }
 
-/// `None` after an ICMP error.
+/// The local address from which `source`, which may be unspecified, reaches `target`. Nothing is sent.
+fn route(source: SocketAddr, target: SocketAddr) -> io::Result<SocketAddr> {
+    let socket = std::net::UdpSocket::bind(with_port(source, 0))?;
+    socket.connect(target)?;
+    socket.local_addr()
+}
+
+/// The datagram that has the query's handle, or `None` after an ICMP error.
 async fn answer_to(socket: &UdpSocket, handle: u64) -> Option<Message> {
     let mut datagram = [0; MAX_LEN];
     loop {
@@ -70,24 +83,30 @@ struct Responder {
 
 /// A listener's entry in a responder, which stops with its last entry.
 #[derive(Debug)]
-pub(super) struct Announcement(Arc<Responder>, u16);
+pub(crate) struct Announcement(Arc<Responder>, u16);
 
 impl PortMappers {
-    /// Answers for `listener`, unless the mapper's port is taken. Call it within the runtime.
-    pub(super) fn announce(&self, listener: SocketAddr, mapper_port: u16) -> Option<Announcement> {
+    /// Answers for `listener`: at once, or when whoever holds the mapper's port lets go of it.
+    pub(crate) fn announce(
+        &self,
+        executor: &Executor,
+        listener: SocketAddr,
+        mapper_port: u16,
+    ) -> Announcement {
         let mut responders = self.0.lock();
         responders.retain(|_, responder| responder.strong_count() > 0);
-        let responder = responders.get(&listener.ip()).and_then(Weak::upgrade).or_else(|| {
-            let socket = std::net::UdpSocket::bind(with_port(listener, mapper_port))
-                .and_then(|socket| socket.set_nonblocking(true).and_then(|()| UdpSocket::from_std(socket)))
-                .inspect_err(|error| debug!(target: "iwarp::rnic", %listener, %error, "not answering port mapper queries"))
-                .ok()?;
-            let ports = Arc::default();
-            Some(Arc::new(Responder { _task: Task(tokio::spawn(respond(socket, Arc::clone(&ports)))), ports }))
-        })?;
+        let responder = responders.get(&listener.ip()).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let (address, ports) = (with_port(listener, mapper_port), Arc::default());
+            // The first try is made here, so that the port is held by the time that the listener is returned.
+            let first_try = std::net::UdpSocket::bind(address);
+            Arc::new(Responder {
+                _task: executor.spawn(respond(address, first_try, Arc::clone(&ports))),
+                ports,
+            })
+        });
         responders.insert(listener.ip(), Arc::downgrade(&responder));
         responder.ports.lock().push(listener.port());
-        Some(Announcement(responder, listener.port()))
+        Announcement(responder, listener.port())
     }
 }
 
@@ -98,7 +117,22 @@ impl Drop for Announcement {
 }
 
 /// Our listeners are where they say they are, so an Accept repeats the request.
-async fn respond(socket: UdpSocket, ports: Arc<Mutex<Vec<u16>>>) {
+async fn respond(
+    address: SocketAddr,
+    mut bound: io::Result<std::net::UdpSocket>,
+    ports: Arc<Mutex<Vec<u16>>>,
+) {
+    if let Err(error) = &bound {
+        debug!(target: "iwarp::rnic", %address, %error, "not answering port mapper queries yet");
+    }
+    let socket = loop {
+        match bound.and_then(|socket| socket.set_nonblocking(true).and_then(|()| UdpSocket::from_std(socket)))
+        {
+            Ok(socket) => break socket,
+            Err(_) => tokio::time::sleep(REBIND_AFTER).await,
+        }
+        bound = std::net::UdpSocket::bind(address);
+    };
     let mut datagram = [0; MAX_LEN];
     while let Ok((len, asker)) = socket.recv_from(&mut datagram).await {
         if let Some(request) =
@@ -111,9 +145,13 @@ async fn respond(socket: UdpSocket, ports: Arc<Mutex<Vec<u16>>>) {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(shuttle)))]
 mod tests {
+    use std::net::Ipv4Addr;
+
     use super::*;
+
+    const SOURCE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 50_000);
 
     async fn mapper() -> (UdpSocket, u16) {
         let socket = UdpSocket::bind("127.0.0.1:0").await.unwrap();
@@ -126,17 +164,19 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn an_accept_gives_the_port_and_is_acknowledged() {
+    async fn an_accept_from_any_address_gives_the_port_and_is_acknowledged() {
         let (mapper, port) = mapper().await;
         let answering = async {
             let mut datagram = [0; 100];
             let (len, asker) = mapper.recv_from(&mut datagram).await.unwrap();
             assert_eq!((len, datagram[0]), (64, 0x04));
             let request = Message::parse(&datagram[..len]).unwrap();
+            assert_eq!(request.connecting, target(SOURCE.port()));
+            let other_address = UdpSocket::bind("127.0.0.2:0").await.unwrap();
             let accept = Message { kind: Kind::Accept, accepting: target(40_000), ..request };
             let stray = Message { handle: request.handle ^ 1, accepting: target(1), ..accept };
             for datagram in [b"junk".to_vec(), stray.encode(), accept.encode()] {
-                mapper.send_to(&datagram, asker).await.unwrap();
+                other_address.send_to(&datagram, asker).await.unwrap();
             }
             loop {
                 let len = mapper.recv(&mut datagram).await.unwrap();
@@ -146,24 +186,35 @@ mod tests {
                 }
             }
         };
-        assert_eq!(tokio::join!(query(target(4420), port, None), answering).0, Some(40_000));
+        assert_eq!(tokio::join!(query(target(4420), port, SOURCE), answering).0, Some(40_000));
     }
 
     #[tokio::test]
     async fn silence_and_a_closed_port_leave_the_port_unchanged() {
         let (mapper, port) = mapper().await;
-        assert_eq!(query(target(4420), port, None).await, None);
+        assert_eq!(query(target(4420), port, SOURCE).await, None);
         drop(mapper);
-        assert_eq!(query(target(4420), port, None).await, None);
+        assert_eq!(query(target(4420), port, SOURCE).await, None);
     }
 
     #[tokio::test]
-    async fn the_responder_accepts_our_listeners_only() {
-        let (socket, port) = mapper().await;
-        assert!(PortMappers::default().announce(target(4420), port).is_none(), "the port is taken");
-        let _task = Task(tokio::spawn(respond(socket, Arc::new(Mutex::new(vec![4420])))));
-        assert_eq!(query(target(4420), port, None).await, Some(4420));
-        assert_eq!(query(target(4421), port, None).await, None);
+    async fn a_closed_port_ends_the_wait_for_an_answer() {
+        let ((socket, _), port) = (mapper().await, mapper().await.1);
+        sys::socket::report_icmp_errors(&socket);
+        socket.send_to(b"?", target(port)).await.unwrap();
+        assert_eq!(tokio::time::timeout(Duration::from_secs(30), answer_to(&socket, 1)).await, Ok(None));
+    }
+
+    #[tokio::test]
+    async fn the_responder_takes_the_port_over_and_accepts_our_listeners_only() {
+        let (holder, port) = mapper().await;
+        let _announcement =
+            PortMappers::default().announce(&Executor::current().unwrap(), target(4420), port);
+        assert_eq!(query(target(4420), port, SOURCE).await, None);
+        drop(holder);
+        let answered = async { while query(target(4420), port, SOURCE).await != Some(4420) {} };
+        tokio::time::timeout(Duration::from_secs(30), answered).await.unwrap();
+        assert_eq!(query(target(4421), port, SOURCE).await, None);
     }
 
     #[test]

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
+use iwarp_ddp::Target;
 use iwarp_mpa::{NegotiationError, StartupError};
-use iwarp_rdmap::{Ending, Timeout};
+use iwarp_rdmap::{Cause, Ending, Terminate, Timeout};
 
-use crate::{Cause, PeerInfo, Terminate};
+use super::info::PeerInfo;
 
 /// Who is at fault for an [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,50 +52,36 @@ impl fmt::Display for Stage {
 }
 
 /// Why a call or a work request failed. Cheap to clone. Its text escapes whatever came from a peer.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub enum Error {
     /// An argument is wrong, or over a limit. Nothing was changed.
-    #[error("{0}")]
     InvalidArgument(&'static str),
     /// The queue has no free slot. A request holds its slot until its completion has been taken.
-    #[error("the queue is full")]
     QueueFull,
     /// The device has no more of something.
-    #[error("{0}")]
     Exhausted(&'static str),
     /// The queue pair has not been connected yet.
-    #[error("the queue pair is not connected")]
     NotConnected,
     /// The connection was closed in good order, by either side.
-    #[error("the connection was closed")]
     Closed,
     /// The queue pair was aborted or dropped, its connect was cancelled, or the runtime shut down.
-    #[error("the connection was aborted on this side")]
     Aborted,
     /// A request's region was deregistered under it, or what it was to bind had gone.
-    #[error("a request used memory or an STag that is no longer registered")]
     LocalProtection,
     /// A completion found its queue full. It was kept, but its queue pair was stopped.
-    #[error("the completion queue overran")]
     CqOverrun,
     /// Nothing listens at that address.
-    #[error("connection refused")]
     ConnectionRefused,
     /// The peer did not act in time.
-    #[error("timed out waiting for {0}")]
     TimedOut(Stage),
     /// The peer rejected the MPA Request.
-    #[error("the peer rejected the connection{}", quoted(&.0.private_data))]
     Rejected(Arc<PeerInfo>),
     /// The peer closed or reset the connection instead of sending its startup frame.
-    #[error("the peer hung up during MPA startup")]
     HungUp,
     /// The peer's first bytes, given here, are not MPA's.
-    #[error("{}", StartupError::NotMpa(.0.to_vec()))]
     NotMpa(Arc<[u8]>),
     /// The peer speaks MPA, but its startup frame is invalid or asks for the impossible.
-    #[error("{detail}")]
     #[non_exhaustive]
     Startup {
         /// MPA's error code for it.
@@ -103,17 +90,108 @@ pub enum Error {
         detail: Arc<str>,
     },
     /// The peer broke the protocol, and was sent this Terminate.
-    #[error("terminated the peer's connection: {0}")]
     Violation(Arc<Terminate>),
     /// The peer sent this Terminate.
-    #[error("the peer sent a Terminate: {0}")]
     Terminated(Arc<Terminate>),
     /// The peer closed the connection in the middle of a message.
-    #[error("the peer closed the connection in the middle of a message")]
     Truncated,
     /// The operating system reported an error.
-    #[error("{0}")]
     Io(Arc<io::Error>),
+    /// A message is longer than a layer above the queues allows. It was not sent.
+    MessageTooLong {
+        /// The message's length in bytes.
+        len: usize,
+        /// The most that is allowed.
+        limit: usize,
+    },
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::InvalidArgument(text) | Self::Exhausted(text) => f.write_str(text),
+            Self::QueueFull => f.write_str("the queue is full"),
+            Self::NotConnected => f.write_str("the queue pair is not connected"),
+            Self::Closed => f.write_str("the connection was closed"),
+            Self::Aborted => f.write_str("the connection was aborted on this side"),
+            Self::LocalProtection => {
+                f.write_str("a request used memory or an STag that is no longer registered")
+            }
+            Self::CqOverrun => {
+                f.write_str("the completion queue overran; poll it sooner, or use Device::create_growing_cq")
+            }
+            Self::ConnectionRefused => f.write_str("connection refused"),
+            Self::TimedOut(stage) => write!(f, "timed out waiting for {stage}"),
+            Self::Rejected(peer) => {
+                write!(f, "the peer rejected the connection{}", quoted(&peer.private_data))
+            }
+            Self::HungUp => f.write_str("the peer hung up during MPA startup"),
+            Self::NotMpa(bytes) => StartupError::NotMpa(bytes.to_vec()).fmt(f),
+            Self::Startup { detail, .. } => f.write_str(detail),
+            Self::Violation(terminate) => {
+                write!(f, "terminated the peer's connection: {terminate}{}", advice(terminate))
+            }
+            Self::Terminated(terminate) => {
+                write!(f, "the peer sent a Terminate: {terminate}{}", advice(terminate))
+            }
+            Self::Truncated => f.write_str("the peer closed the connection in the middle of a message"),
+            Self::Io(error) => error.fmt(f),
+            Self::MessageTooLong { len, limit } => {
+                write!(f, "a message of {len} bytes is over the limit of {limit} bytes")
+            }
+        }
+    }
+}
+
+/// `?` in `main` prints this form, so a variant that holds wire bytes explains them in words.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::InvalidArgument(text) => write!(f, "InvalidArgument({text:?})"),
+            Self::Exhausted(text) => write!(f, "Exhausted({text:?})"),
+            Self::QueueFull => f.write_str("QueueFull"),
+            Self::NotConnected => f.write_str("NotConnected"),
+            Self::Closed => f.write_str("Closed"),
+            Self::Aborted => f.write_str("Aborted"),
+            Self::LocalProtection => f.write_str("LocalProtection"),
+            Self::ConnectionRefused => f.write_str("ConnectionRefused"),
+            Self::HungUp => f.write_str("HungUp"),
+            Self::Truncated => f.write_str("Truncated"),
+            Self::TimedOut(stage) => write!(f, "TimedOut({stage:?})"),
+            Self::Io(error) => write!(f, "Io({error:?})"),
+            Self::CqOverrun => write!(f, "CqOverrun({self})"),
+            Self::Rejected(_) => write!(f, "Rejected({self})"),
+            Self::NotMpa(_) => write!(f, "NotMpa({self})"),
+            Self::Startup { .. } => write!(f, "Startup({self})"),
+            Self::Violation(_) => write!(f, "Violation({self})"),
+            Self::Terminated(_) => write!(f, "Terminated({self})"),
+            Self::MessageTooLong { .. } => write!(f, "MessageTooLong({self})"),
+        }
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Io(error) => Some(&**error),
+            _ => None,
+        }
+    }
+}
+
+/// What to do about the two Terminates that a new application is most likely to cause.
+fn advice(terminate: &Terminate) -> &'static str {
+    let is_about_a_send =
+        terminate.header().is_none_or(|header| matches!(header.target, Target::Untagged { queue: 0, .. }));
+    match terminate.cause() {
+        Cause::NO_BUFFER if is_about_a_send => {
+            "; the receiver must post a receive before each Send arrives, or set ConnectionOptions::receive_wait"
+        }
+        Cause::TOO_LONG if is_about_a_send => {
+            "; the receiver must post a buffer as long as the Send (a Vec counts by its length, not its capacity)"
+        }
+        _ => "",
+    }
 }
 
 fn quoted(data: &[u8]) -> String {
@@ -130,8 +208,11 @@ impl Error {
                 Blame::Caller
             }
             Self::Aborted | Self::LocalProtection | Self::CqOverrun => Blame::Caller,
+            Self::MessageTooLong { .. } => Blame::Caller,
             Self::TimedOut(Stage::Connect | Stage::Transfer) => Blame::Network,
-            Self::Violation(_) | Self::Terminated(_) if matches!(self.cause(), Some(Cause::CRC)) => {
+            Self::Violation(_) | Self::Terminated(_)
+                if self.cause().map(Cause::canonical) == Some(Cause::CRC) =>
+            {
                 Blame::Network
             }
             // The peer objects to what this application asked of its memory or queues.
@@ -197,6 +278,28 @@ impl From<io::Error> for Error {
     }
 }
 
+impl From<Error> for io::Error {
+    /// The result has the nearest [`io::ErrorKind`], and holds the [`Error`] for `downcast`.
+    fn from(error: Error) -> Self {
+        use io::ErrorKind::*;
+        let kind = match &error {
+            Error::Io(inner) => inner.kind(),
+            Error::InvalidArgument(_) | Error::LocalProtection | Error::MessageTooLong { .. } => InvalidInput,
+            Error::QueueFull => WouldBlock,
+            Error::Exhausted(_) => OutOfMemory,
+            Error::NotConnected => NotConnected,
+            Error::Closed => BrokenPipe,
+            Error::Aborted | Error::CqOverrun => ConnectionAborted,
+            Error::ConnectionRefused | Error::Rejected(_) => ConnectionRefused,
+            Error::TimedOut(_) => TimedOut,
+            Error::HungUp | Error::Terminated(_) => ConnectionReset,
+            Error::NotMpa(_) | Error::Startup { .. } | Error::Violation(_) => InvalidData,
+            Error::Truncated => UnexpectedEof,
+        };
+        Self::new(kind, error)
+    }
+}
+
 /// A request that was not posted, handed back with the reason. The connection is unharmed.
 #[derive(Debug, thiserror::Error)]
 #[error("{error}")]
@@ -211,5 +314,11 @@ pub struct Refused<R> {
 impl<R> From<Refused<R>> for Error {
     fn from(refused: Refused<R>) -> Self {
         refused.error
+    }
+}
+
+impl<R> From<Refused<R>> for io::Error {
+    fn from(refused: Refused<R>) -> Self {
+        refused.error.into()
     }
 }

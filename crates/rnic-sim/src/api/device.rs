@@ -1,0 +1,172 @@
+//! Making a device, and what is made from one.
+
+use std::fmt;
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Instant;
+
+use iwarp_mpa::Role;
+
+use crate::cm::listen::Listener;
+use crate::cm::options::ConnectionOptions;
+use crate::cm::request::{ConnectRequest, read_request};
+use crate::cm::startup::with_room;
+use crate::context::{Context, Device, ProtectionDomain};
+use crate::cq::queue::CompletionQueue;
+use crate::event::Events;
+use crate::executor::Executor;
+use crate::link::tap::{Observer, Tap};
+use crate::memory::domain::Domain;
+use crate::pending::Pending;
+use crate::policy::rules::{Policy, SpeedRule};
+use crate::reactor::switchboard::Switchboard;
+use crate::types::error::Error;
+use crate::types::id::next_id;
+use crate::types::limits::{LIMITS, Limits};
+
+impl Device {
+    /// A device that runs in the current tokio runtime, or on a thread of its own if there is none.
+    /// The runtime must have I/O and timers enabled.
+    pub fn new() -> Result<Self, Error> {
+        Self::builder().build()
+    }
+
+    /// A device with settings.
+    pub fn builder() -> DeviceBuilder {
+        DeviceBuilder { own_runtime: false, tap: None, policy: Policy::new(Instant::now) }
+    }
+
+    /// The device's limits.
+    pub fn limits(&self) -> Limits {
+        LIMITS
+    }
+
+    /// A new protection domain.
+    pub fn create_pd(&self) -> ProtectionDomain {
+        let (stags, directory) = (self.0.stags.clone(), self.0.directory.clone());
+        let domain = Domain { id: next_id(), stags, directory, queue_pairs: 0.into() };
+        ProtectionDomain { device: self.clone(), domain: Arc::new(domain) }
+    }
+
+    /// A new completion queue that sizes itself, and so never overruns. The depths of the queues that complete on
+    /// it bound its size.
+    pub fn create_growing_cq(&self) -> CompletionQueue {
+        CompletionQueue::new(self.clone())
+    }
+
+    /// A new completion queue of a fixed capacity, as in verbs. It cannot overrun if `capacity` is at least the sum
+    /// of the depths of the queues that complete on it: 512 for each default queue pair. Memory is taken only as it
+    /// fills.
+    pub fn create_cq(&self, capacity: usize) -> Result<CompletionQueue, Error> {
+        let cq = self.create_growing_cq();
+        cq.resize(capacity).map(|()| cq)
+    }
+
+    /// Subscribes to the events from now on.
+    pub fn events(&self) -> Events {
+        self.0.events.subscribe(&self.0.executor)
+    }
+
+    /// How often the device has applied a speed rule.
+    pub fn uses_of(&self, rule: SpeedRule) -> u64 {
+        self.0.policy.uses_of(rule)
+    }
+
+    /// Listens on the first of `address`es that can be bound. `options` apply to what it accepts.
+    pub fn listen(
+        &self,
+        address: impl ToSocketAddrs,
+        options: &ConnectionOptions,
+    ) -> Result<Listener, Error> {
+        self.listen_on(TcpListener::bind(address)?, options)
+    }
+
+    /// Listens on a socket that is already bound.
+    pub fn listen_on(&self, socket: TcpListener, options: &ConnectionOptions) -> Result<Listener, Error> {
+        Listener::new(self, socket, options)
+    }
+
+    /// Becomes the MPA responder on a connection that has carried other data so far (RFC 5044 7.1).
+    /// The next byte to read must be the peer's Request. Dropping the result closes `stream`.
+    ///
+    /// To go on using TCP after a rejection, keep a [`TcpStream::try_clone`]. It is left non-blocking.
+    pub fn respond_on(
+        &self,
+        stream: TcpStream,
+        options: &ConnectionOptions,
+    ) -> Pending<Result<ConnectRequest, Error>> {
+        let (device, options) = (self.clone(), Arc::new(options.clone()));
+        Pending::spawn(&self.0.executor, async {
+            read_request(device, with_room(stream, options.timeout).await?, options).await
+        })
+    }
+}
+
+/// The settings of a [`Device`].
+#[must_use]
+pub struct DeviceBuilder {
+    own_runtime: bool,
+    tap: Option<Tap>,
+    policy: Policy,
+}
+
+impl DeviceBuilder {
+    /// Run on a thread of the device's own even inside a tokio runtime, so that the peer is served
+    /// while that runtime is blocked.
+    pub fn own_runtime(mut self, own: bool) -> Self {
+        self.own_runtime = own;
+        self
+    }
+
+    /// Shows every connection's bytes to an observer, such as a capture writer.
+    ///
+    /// `open` gets a new connection's initiator and responder addresses. What it returns is then called
+    /// with each sender's bytes in stream order, and with none for a FIN. It runs on a thread that moved the
+    /// bytes, with no queue pair locked, so it may call into the device. A panic in it is caught.
+    pub fn tap<R>(mut self, open: impl Fn(SocketAddr, SocketAddr) -> R + Send + Sync + 'static) -> Self
+    where
+        R: FnMut(Role, &[u8]) + Send + 'static,
+    {
+        self.tap =
+            Some(Box::new(move |initiator, responder| Box::new(open(initiator, responder)) as Observer));
+        self
+    }
+
+    /// Switches a speed rule off.
+    pub fn without(mut self, rule: SpeedRule) -> Self {
+        self.policy.switch_off(rule);
+        self
+    }
+
+    /// Supplies the clock that the speed rules read, so that a test can make them apply on any machine. Timeouts do
+    /// not use it.
+    pub fn speed_rule_clock(mut self, clock: fn() -> Instant) -> Self {
+        self.policy.clock = clock;
+        self
+    }
+
+    /// Creates the device.
+    pub fn build(self) -> Result<Device, Error> {
+        let (executor, stop) = match Executor::current().filter(|_| !self.own_runtime) {
+            Some(executor) => (executor, None),
+            None => Executor::start().map(|(executor, stop)| (executor, Some(stop)))?,
+        };
+        Ok(Device(Arc::new(Context {
+            switchboard: Arc::new(Switchboard::new(&executor)?),
+            executor,
+            policy: Arc::new(self.policy),
+            stags: Arc::default(),
+            directory: Arc::default(),
+            events: Default::default(),
+            port_mappers: Default::default(),
+            tap: self.tap,
+            _stop: stop,
+        })))
+    }
+}
+
+impl fmt::Debug for DeviceBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceBuilder").field("own_runtime", &self.own_runtime).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,267 @@
+//! The completion queue as the application sees it.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
+
+use super::reactors::Reactors;
+use super::sleeper::{BLIND_NAP, Sleeper};
+use crate::context::Device;
+use crate::event::Event;
+use crate::pending::Pending;
+use crate::reactor::set::Reactor;
+use crate::reactor::stranded;
+use crate::ring::entries::{Ring, Room};
+use crate::ring::slots::Slots;
+use crate::sync::afterwards::Afterwards;
+use crate::sync::locks::AtomicUsize;
+use crate::sync::signal::{Signal, Urgency};
+use crate::types::error::Error;
+use crate::types::id::next_id;
+use crate::types::limits::LIMITS;
+use crate::work::Completion;
+
+/// Which completions end a wait for notification.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Notify {
+    /// Any.
+    Any,
+    /// Receives that the sender marked as solicited, and every error.
+    Solicited,
+}
+
+impl Notify {
+    fn urgency(self) -> Urgency {
+        if self == Self::Any { Urgency::Normal } else { Urgency::Urgent }
+    }
+}
+
+/// Where work requests end up. Any number of queue pairs can share one, and clones share it.
+///
+/// Taking from an empty queue also moves the bytes of its queue pairs, on the caller's thread, at a cost
+/// that depends only on those that are active.
+#[derive(Clone)]
+pub struct CompletionQueue(Arc<Shared>);
+
+struct Shared {
+    id: u64,
+    device: Device,
+    ring: Ring,
+    reactors: Reactors,
+    /// The work queues that complete here, and whose queue pairs have not ended.
+    live_queues: AtomicUsize,
+    on_idle: Signal,
+}
+
+impl CompletionQueue {
+    /// A queue that sizes itself, until it is given a capacity.
+    pub(crate) fn new(device: Device) -> Self {
+        let ring = Ring::default();
+        ring.resize(usize::MAX);
+        let (reactors, live_queues, on_idle) = Default::default();
+        Self(Arc::new(Shared { id: next_id(), device, ring, reactors, live_queues, on_idle }))
+    }
+
+    /// The number by which events name it.
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    /// How many successful completions the queue holds; `usize::MAX` if it sizes itself. One more stops the
+    /// queue pair that it belongs to, with [`Error::CqOverrun`]. No completion is dropped, even when the queue is
+    /// full.
+    pub fn capacity(&self) -> usize {
+        self.0.ring.capacity()
+    }
+
+    /// Changes the capacity.
+    pub fn resize(&self, capacity: usize) -> Result<(), Error> {
+        if !(1..=LIMITS.cq_capacity).contains(&capacity) {
+            return Err(Error::InvalidArgument("a completion queue holds 1 to 16,777,216 entries"));
+        }
+        let fits = self.0.ring.resize(capacity);
+        fits.then_some(()).ok_or(Error::InvalidArgument("the completion queue holds more entries than that"))
+    }
+
+    /// The next completion, if there is one now.
+    #[inline]
+    pub fn poll(&self) -> Option<Completion> {
+        self.move_bytes_unless(self.0.ring.has_completions());
+        self.0.ring.pop()
+    }
+
+    /// Appends up to `max` completions that are there now to `into`, and returns how many. With a `max`
+    /// of 0 it only moves bytes.
+    #[inline]
+    pub fn poll_into(&self, into: &mut Vec<Completion>, max: usize) -> usize {
+        self.move_bytes_unless(max > 0 && self.0.ring.has_completions());
+        self.0.ring.pop_into(into, max)
+    }
+
+    /// Blocks until there is a completion.
+    pub fn wait(&self) -> Completion {
+        loop {
+            if let Some(completion) = self.wait_timeout(Duration::MAX) {
+                return completion;
+            }
+        }
+    }
+
+    /// Blocks until there is a completion, for at most `timeout`.
+    pub fn wait_timeout(&self, timeout: Duration) -> Option<Completion> {
+        self.reactors().for_each(|reactor| reactor.note_blocker());
+        let mut start = None;
+        loop {
+            if !self.0.ring.has_completions() {
+                self.reactors().for_each(|reactor| reactor.turn());
+            }
+            if let Some(completion) = self.0.ring.pop() {
+                return Some(completion);
+            }
+            self.sleep(timeout.checked_sub(start.get_or_insert_with(Instant::now).elapsed())?);
+        }
+    }
+
+    /// The next completion, on any executor. Dropping the future loses nothing.
+    pub async fn next(&self) -> Completion {
+        // A queue that is never empty must not starve the other tasks.
+        tokio::task::coop::consume_budget().await;
+        let mut watch = None;
+        poll_fn(|cx| {
+            watch = None;
+            let found = self.0.ring.pop().or_else(|| {
+                self.hand_over();
+                watch = Some(self.0.ring.watch(Urgency::Normal, cx.waker()));
+                self.0.ring.pop()
+            });
+            found.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+
+    /// Like [`next`](Self::next), but gives `None` once the queue is empty and each of its queue pairs has
+    /// closed, failed or been dropped. A queue that has no queue pairs yet is idle too.
+    pub async fn next_or_idle(&self) -> Option<Completion> {
+        let idle = self.0.on_idle.until(|| (self.0.live_queues.load(SeqCst) == 0).then_some(()));
+        tokio::select! {
+            biased;
+            completion = self.next() => Some(completion),
+            () = idle => self.0.ring.pop(),
+        }
+    }
+
+    /// Resolves at the first matching completion that is added after this call. It takes none, so call
+    /// this, poll until empty, and then wait.
+    pub fn notified(&self, on: Notify) -> Pending<()> {
+        let watch = self.0.ring.watch(on.urgency(), Waker::noop());
+        self.hand_over();
+        Pending::new(&self.0.device.0.executor, poll_fn(move |cx| watch.poll(cx.waker())))
+    }
+
+    /// Wakes `waker`, once, at the first matching completion that is added after this call: the
+    /// `ibv_req_notify_cq` of an event loop. The waker runs on whichever thread moves the bytes, with no lock held.
+    pub fn arm(&self, on: Notify, waker: &Waker) {
+        self.0.ring.arm(on.urgency(), waker);
+        self.hand_over();
+    }
+
+    /// A poller's share of the work. One that has completions to take needs no more yet.
+    #[inline]
+    fn move_bytes_unless(&self, has_completions: bool) {
+        // Whoever armed the queue may stop polling at any moment, so the task must not stand by for that thread.
+        let is_armed = self.0.ring.is_awaited();
+        for reactor in self.reactors() {
+            match (has_completions, is_armed) {
+                (false, false) => reactor.poll(),
+                (false, true) => reactor.turn(),
+                (true, false) => reactor.note_poller(),
+                (true, true) => {}
+            }
+        }
+    }
+
+    /// Sleeps until there may be a completion, or bytes to move.
+    fn sleep(&self, mut timeout: Duration) {
+        let sleeper = Sleeper::current();
+        let _watch = self.0.ring.watch(Urgency::Normal, &sleeper.waker());
+        if self.0.ring.has_completions() {
+            return;
+        }
+        // This thread watches the first reactor's links, and leaves any others to their tasks.
+        let mut reactors = self.reactors();
+        let first = reactors.next();
+        reactors.for_each(|reactor| reactor.hand_over());
+        if self.0.device.0.executor.needs_this_thread() && stranded::serve_others(first) {
+            timeout = timeout.min(BLIND_NAP);
+        }
+        let _asleep = first.map(|reactor| reactor.fall_asleep());
+        sleeper.sleep(first.map(AsFd::as_fd), timeout);
+    }
+
+    fn hand_over(&self) {
+        self.reactors().for_each(|reactor| reactor.hand_over());
+    }
+
+    #[inline]
+    fn reactors(&self) -> impl Iterator<Item = &Arc<Reactor>> {
+        self.0.reactors.iter()
+    }
+}
+
+/// What queue pairs ask of their completion queues.
+impl CompletionQueue {
+    pub(crate) fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Enrols a queue pair that completes on these two queues, and returns its reactor. Polling either queue then
+    /// moves its bytes.
+    pub(crate) fn enrol(send: &Self, recv: &Self) -> Result<Arc<Reactor>, Error> {
+        let reactor = match recv.reactors().chain(send.reactors()).next() {
+            Some(reactor) => reactor.clone(),
+            None => send.new_reactor()?,
+        };
+        for cq in [recv, send] {
+            cq.0.reactors.insert(&reactor);
+            cq.0.live_queues.fetch_add(1, SeqCst);
+        }
+        Ok(reactor)
+    }
+
+    fn new_reactor(&self) -> Result<Arc<Reactor>, Error> {
+        let context = &self.0.device.0;
+        let reactor = Arc::new(Reactor::new(context.policy.clone())?);
+        if context.executor.needs_this_thread() {
+            stranded::add(&reactor);
+        }
+        Ok(reactor)
+    }
+
+    /// One of the work queues that were enrolled has handed back all its work.
+    pub(crate) fn note_ended(&self, afterwards: &mut Afterwards) {
+        if self.0.live_queues.fetch_sub(1, SeqCst) == 1 {
+            self.0.on_idle.notify(Urgency::Normal, afterwards);
+        }
+    }
+
+    /// Adds a completion. Returns false if it overran the queue.
+    #[inline(always)]
+    pub(crate) fn push(&self, completion: Completion, slots: &Slots, afterwards: &mut Afterwards) -> bool {
+        let room = self.0.ring.push(completion, slots, afterwards);
+        if room == Room::JustOverrun {
+            self.0.device.0.events.raise(&Event::CqOverrun { cq: self.0.id }, afterwards);
+        }
+        room == Room::Enough
+    }
+}
+
+impl fmt::Debug for CompletionQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CompletionQueue").field("id", &self.0.id).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,84 @@
+//! A TCP connection, and how far its peer has got with what was sent.
+
+use std::io;
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use iwarp_rdmap::{Span, SpanMut};
+use socket2::SockRef;
+
+use super::heartbeat;
+use crate::sys;
+
+/// A socket that never blocks. One thread at a time moves its bytes, but any may ask how far they have got.
+pub(super) struct Tcp {
+    stream: TcpStream,
+    written: AtomicU64,
+    has_sent_fin: AtomicBool,
+    /// What the peer's latest heartbeat said.
+    peer_progress: AtomicU64,
+}
+
+/// What a read brought.
+pub(super) struct Input {
+    pub(super) len: usize,
+    pub(super) ends_with_heartbeat: bool,
+}
+
+impl Tcp {
+    pub(super) fn new(stream: TcpStream) -> io::Result<Self> {
+        stream.set_nonblocking(true)?;
+        // MPA has no use for urgent data. Otherwise Linux would cut an urgent byte out of the stream.
+        SockRef::from(&stream).set_out_of_band_inline(true)?;
+        Ok(Self { stream, written: 0.into(), has_sent_fin: false.into(), peer_progress: 0.into() })
+    }
+
+    #[inline]
+    pub(super) fn read(&self, into: &mut [SpanMut<'_>]) -> io::Result<Input> {
+        let len = sys::socket::receive(self.as_fd(), into)?;
+        let heartbeat =
+            heartbeat::at_end_of(into, len).inspect(|count| self.peer_progress.store(*count, Relaxed));
+        Ok(Input { len, ends_with_heartbeat: heartbeat.is_some() })
+    }
+
+    #[inline]
+    pub(super) fn write(&self, from: &[Span<'_>], end_segment: bool) -> io::Result<usize> {
+        let len = sys::socket::send(self.as_fd(), from, end_segment)?;
+        self.written.store(self.written() + len as u64, Relaxed);
+        Ok(len)
+    }
+
+    /// Sends a FIN. It fails only if the connection is already gone, which reading will report.
+    pub(super) fn half_close(&self) -> io::Result<()> {
+        self.stream.shutdown(Shutdown::Write).inspect(|()| self.has_sent_fin.store(true, Relaxed))
+    }
+
+    /// Makes closing the socket discard what is unsent, and send a reset.
+    pub(super) fn reset_on_close(&self) {
+        let _ = SockRef::from(&self.stream).set_linger(Some(Duration::ZERO));
+    }
+
+    #[inline]
+    pub(super) fn written(&self) -> u64 {
+        self.written.load(Relaxed)
+    }
+
+    /// The bytes that TCP has taken, and the peer has not acknowledged.
+    pub(super) fn unacknowledged(&self) -> usize {
+        sys::socket::unacknowledged(self.as_fd()).saturating_sub(self.has_sent_fin.load(Relaxed).into())
+    }
+
+    pub(super) fn peer_progress(&self) -> u64 {
+        self.peer_progress.load(Relaxed)
+    }
+}
+
+impl AsFd for Tcp {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
+}

@@ -1,0 +1,73 @@
+//! What an STag allows, and to whom.
+
+use std::ops::BitOr;
+
+use iwarp_ddp::Stag;
+
+/// What a peer may do to a region or window. Combine with `|`. No right implies another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Access(u8);
+
+impl Access {
+    /// Nothing. This side can always read and write its own regions, and Read into them.
+    pub const LOCAL: Self = Self(0);
+    /// RDMA Read from it.
+    pub const REMOTE_READ: Self = Self(1);
+    /// RDMA Write to it.
+    pub const REMOTE_WRITE: Self = Self(2);
+    /// FetchAdd and CmpSwap on it.
+    pub const REMOTE_ATOMIC: Self = Self(4);
+
+    /// Whether all of `other`'s rights are among these.
+    pub const fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+}
+
+impl BitOr for Access {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// How a region or window is exposed. An [`Access`] converts into it.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct RegionOptions {
+    pub(super) access: Access,
+    pub(super) base: u64,
+    /// The queue pair's id, and its domain's.
+    pub(crate) qp: Option<(u64, u64)>,
+    pub(super) key: Option<u8>,
+}
+
+impl RegionOptions {
+    /// These rights, for every queue pair of the domain, with tagged offsets from 0.
+    pub fn new(access: Access) -> Self {
+        Self { access, base: 0, qp: None, key: None }
+    }
+
+    /// The tagged offset of the first byte.
+    pub fn base(mut self, offset: u64) -> Self {
+        self.base = offset;
+        self
+    }
+
+    /// Chooses the STag's low 8 bits. A window then also keeps the rest of its current STag, as in verbs.
+    pub fn key(mut self, key: u8) -> Self {
+        self.key = Some(key);
+        self
+    }
+
+    pub(super) fn keyed(&self, stag: Stag) -> Stag {
+        self.key.map_or(stag, |key| Stag(stag.0 & !0xff | u32::from(key)))
+    }
+}
+
+impl From<Access> for RegionOptions {
+    fn from(access: Access) -> Self {
+        Self::new(access)
+    }
+}

@@ -1,0 +1,9 @@
+//! The speed rules. They decide, and make no system call: the time is supplied, and callers act on the result.
+
+pub(crate) mod burst;
+pub(crate) mod duty;
+pub(crate) mod flow;
+pub(crate) mod hot;
+pub(crate) mod moderation;
+pub(crate) mod rules;
+pub(crate) mod turn;

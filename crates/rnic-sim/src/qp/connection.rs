@@ -1,0 +1,243 @@
+//! An RDMAP stream joined to its link.
+
+use std::time::{Duration, Instant};
+
+use iwarp_rdmap::Stream;
+
+use super::host::Host;
+use super::liveness::Liveness;
+use super::port::Port;
+use super::status::QpCounters;
+use super::worker;
+use crate::link::carrier::Link;
+use crate::policy::burst::{Burst, UNDELAYED_POSTS, Verdict};
+use crate::policy::flow::{BULK_BYTES, Inflow};
+use crate::policy::hot::Watcher;
+use crate::sys::epoll::Readiness;
+use crate::types::error::{Error, Stage};
+use crate::work::Work;
+
+/// A stream that holds more spare memory than this gives it back after an idle period.
+const SPARE_BYTES: usize = 4096;
+const IDLE_PERIOD: Duration = Duration::from_secs(1);
+
+pub(crate) struct Connection {
+    pub(super) stream: Stream<Work>,
+    pub(super) link: Link,
+    /// What epoll watches the link for.
+    pub(super) interest: Readiness,
+    pub(super) watcher: Watcher,
+    /// The stream has been told that the peer has hung up, which epoll would go on reporting.
+    has_hung_up: bool,
+    pub(super) burst: Burst,
+    inflow: Inflow,
+    liveness: Liveness,
+    /// When to see whether the stream has been idle, and its byte count at the last look.
+    idle_check: Option<(Instant, u64)>,
+    /// The bytes that the peer had not taken when a close timed out.
+    lost_bytes: u64,
+}
+
+impl Connection {
+    pub(crate) fn new(stream: Stream<Work>, link: Link, peer_timeout: Option<Duration>) -> Box<Self> {
+        Box::new(Self {
+            stream,
+            link,
+            interest: Readiness::NONE,
+            watcher: Watcher::Epoll,
+            has_hung_up: false,
+            burst: Burst::default(),
+            inflow: Inflow::default(),
+            liveness: Liveness::new(peer_timeout),
+            idle_check: None,
+            lost_bytes: 0,
+        })
+    }
+
+    /// Returns whether anything came.
+    #[inline]
+    pub(super) fn receive(&mut self, host: &mut Host<'_>) -> bool {
+        let before = self.stream.counters().1.bytes;
+        let mut port = Port { link: &mut self.link, inflow: &mut self.inflow, policy: host.policy() };
+        let bytes = worker::with(|worker| {
+            self.stream.receive(host, &mut port, &mut worker.scratch).then(|| {
+                let bytes = self.stream.counters().1.bytes - before;
+                worker.streak.received(host.parts.id, bytes);
+                bytes as usize
+            })
+        });
+        let is_heartbeat = self.link.take_heartbeat();
+        // A heartbeat is seen only at the end of a read, so bulk input that might hide one counts as well.
+        if is_heartbeat || bytes >= Some(BULK_BYTES) {
+            self.hear_from_peer(host);
+        }
+        let Some(bytes) = bytes else { return false };
+        host.parts.reactor.moderator.received(bytes);
+        self.burst.received();
+        true
+    }
+
+    #[inline]
+    pub(super) fn transmit(&mut self, host: &mut Host<'_>) {
+        self.burst.flushed();
+        if !self.stream.wants_write() {
+            return;
+        }
+        // While Reads are outstanding, input goes on flowing whatever else is sent.
+        if self.stream.unanswered() == 0 {
+            host.parts.reactor.moderator.sent();
+        }
+        let mut port = Port { link: &mut self.link, inflow: &mut self.inflow, policy: host.policy() };
+        worker::with(|worker| {
+            let budget = worker.streak.next_budget(port.policy, host.parts.id, self.stream.is_blocked());
+            self.stream.transmit(host, &mut port, &mut worker.scratch, budget);
+        });
+    }
+
+    #[inline]
+    pub(super) fn exchange(&mut self, host: &mut Host<'_>) {
+        self.receive(host);
+        self.transmit(host);
+    }
+
+    /// Sends a request of `len` bytes that was just posted, unless it can wait for the rest of its burst.
+    /// `book_flush` has someone come back for it then. Returns whether anything was tried.
+    #[inline]
+    pub(super) fn send_or_hold(
+        &mut self,
+        host: &mut Host<'_>,
+        len: usize,
+        book_flush: impl FnOnce() -> bool,
+    ) -> bool {
+        // Earlier requests wait for a turn or for room, and this one will follow them.
+        if self.interest.output && self.stream.unsent() > UNDELAYED_POSTS.into() {
+            return false;
+        }
+        let Verdict::Send(in_a_row) = self.burst.judge(host.policy(), len, book_flush) else { return false };
+        self.transmit(host);
+        self.burst.post_sent(host.policy(), in_a_row);
+        true
+    }
+
+    /// One turn, for what epoll reported.
+    #[inline]
+    pub(super) fn serve(&mut self, host: &mut Host<'_>, ready: Readiness) {
+        if ready.input || ready.hang_up {
+            self.receive(host);
+        }
+        if ready.hang_up && self.is_deaf() {
+            self.has_hung_up = true;
+            self.stream.peer_hung_up(host);
+        }
+        if ready.output || ready.hang_up || !self.stream.is_blocked() {
+            self.transmit(host);
+        }
+    }
+
+    /// One turn that nothing has asked for. Returns how many bytes it moved, or `None` if nothing happened.
+    #[inline]
+    pub(super) fn serve_unasked(&mut self, host: &mut Host<'_>) -> Option<u64> {
+        let before = self.bytes_moved();
+        let came = self.stream.wants_read() && self.receive(host);
+        // Room in a full socket comes a little at a time; epoll waits until it is worth a write.
+        let may_send = self.stream.wants_write() && !self.stream.is_blocked();
+        if may_send {
+            self.transmit(host);
+        }
+        (came || may_send).then(|| self.bytes_moved() - before)
+    }
+
+    /// Whether the stream has stopped reading for now, and so would not learn by itself that the peer has gone.
+    #[inline]
+    fn is_deaf(&self) -> bool {
+        (self.stream.is_stalled() || self.stream.is_paused())
+            && !self.stream.wants_read()
+            && !self.has_hung_up
+    }
+
+    #[inline]
+    pub(super) fn wanted_interest(&self) -> Readiness {
+        Readiness {
+            input: self.watcher == Watcher::Epoll && self.stream.wants_read(),
+            output: self.stream.wants_write(),
+            hang_up: self.is_deaf(),
+        }
+    }
+
+    pub(super) fn counters(&self) -> QpCounters {
+        let (sent, received) = self.stream.counters();
+        QpCounters { sent, received, lost_bytes: self.lost_bytes }
+    }
+
+    #[inline]
+    fn bytes_moved(&self) -> u64 {
+        let (sent, received) = self.stream.counters();
+        sent.bytes + received.bytes
+    }
+
+    /// Starts the timers that the stream's state calls for, and says when [`expire`](Self::expire) is next due.
+    #[inline]
+    pub(super) fn plan_timers(&mut self) -> Option<Instant> {
+        if self.idle_check.is_none() && self.stream.spare_capacity() > SPARE_BYTES {
+            self.idle_check = Some((Instant::now() + IDLE_PERIOD, self.bytes_moved()));
+        }
+        if self.is_deaf() {
+            self.liveness.plan_heartbeat(Instant::now);
+        }
+        let timers = [self.stream.deadline(), self.liveness.deadline(), self.idle_check.map(|(at, _)| at)];
+        timers.into_iter().flatten().min()
+    }
+
+    /// Acts on the timers that are due.
+    pub(super) fn expire(&mut self, host: &mut Host<'_>) {
+        // What has arrived counts, however late this thread is.
+        self.receive(host);
+        self.keep_alive(Instant::now());
+        let (was_finished, unacknowledged) = (self.stream.is_finished(), self.link.unacknowledged());
+        self.stream.expire(host, unacknowledged);
+        let gave_up = self.stream.is_finished() && !was_finished;
+        self.transmit(host);
+        let missed_rtr = matches!(host.queues.ending, Some(Error::TimedOut(Stage::Rtr)));
+        // A peer that has stopped reading would never get as far as our FIN, but it sees a reset. One that has
+        // all our bytes must not get a reset, which might make it discard them.
+        if gave_up && unacknowledged > 0 {
+            self.lost_bytes = unacknowledged as u64;
+            self.link.reset_on_drop();
+        } else if missed_rtr {
+            self.link.reset_on_drop();
+        }
+        let idle_check = self.idle_check.take_if(|(at, _)| *at <= Instant::now());
+        if idle_check.is_some_and(|(_, bytes)| bytes == self.bytes_moved()) {
+            self.stream.trim();
+        }
+    }
+
+    fn keep_alive(&mut self, now: Instant) {
+        // The peer is held up only if we have left input unread.
+        if self.liveness.take_due_heartbeat(now) && self.is_deaf() && self.link.has_input() {
+            self.stream.heartbeat(self.stream.counters().1.sends);
+            // The peer's own heartbeats would be behind that input, so its TCP has to speak for it.
+            if self.link.peer_answers() {
+                self.spare_peer(now);
+            }
+        }
+        self.liveness.take_lapsed_extension(now).inspect(|timeout| _ = self.link.set_peer_timeout(*timeout));
+    }
+
+    #[inline(never)]
+    fn hear_from_peer(&mut self, host: &Host<'_>) {
+        let now = Instant::now();
+        self.spare_peer(now);
+        // A peer that has broken the protocol gets no more time.
+        let is_closing =
+            host.queues.ending.as_ref().map_or(self.stream.is_closing(), |why| matches!(why, Error::Aborted));
+        if self.liveness.prolongs_close(now, self.link.peer_progress(), is_closing) {
+            self.stream.postpone_close(now);
+        }
+    }
+
+    fn spare_peer(&mut self, now: Instant) {
+        let sent = || (self.stream.counters().0.bytes, self.link.unacknowledged() as u64);
+        self.liveness.sign_of_life(now, sent).inspect(|timeout| _ = self.link.set_peer_timeout(*timeout));
+    }
+}

@@ -1,0 +1,55 @@
+//! A link as a stream sees it, with the speed rules that tune TCP applied.
+
+use std::io::{self, IoSlice, IoSliceMut};
+
+use iwarp_rdmap::{Span, SpanMut, Transport};
+
+use crate::link::carrier::Link;
+use crate::policy::flow::{BULK_BYTES, Inflow, WIDE_WINDOW};
+use crate::policy::rules::Policy;
+
+pub(super) struct Port<'a> {
+    pub(super) link: &'a mut Link,
+    pub(super) inflow: &'a mut Inflow,
+    pub(super) policy: &'a Policy,
+}
+
+impl Transport for Port<'_> {
+    #[inline]
+    fn read_spans(&mut self, into: &mut [SpanMut<'_>]) -> io::Result<usize> {
+        let len = self.link.read(into)?;
+        if len >= BULK_BYTES {
+            let tuning = self.inflow.read_bulk(self.policy);
+            if tuning.ack_promptly {
+                self.link.ack_promptly();
+            }
+            if tuning.widen_window {
+                self.link.widen_window(WIDE_WINDOW);
+            }
+        }
+        Ok(len)
+    }
+
+    #[inline]
+    fn write_spans(&mut self, from: &[Span<'_>]) -> io::Result<usize> {
+        self.link.write(from).inspect(|_| self.inflow.wrote())
+    }
+
+    fn shutdown(&mut self) {
+        self.link.half_close();
+    }
+
+    fn mss(&mut self) -> usize {
+        self.link.mss()
+    }
+
+    // The trait requires the slice forms, but a stream calls only the span forms.
+
+    fn read(&mut self, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        self.read_spans(&mut Vec::from_iter(into.iter_mut().map(|slice| SpanMut::from(&mut **slice))))
+    }
+
+    fn write(&mut self, from: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.write_spans(&Vec::from_iter(from.iter().map(|slice| Span::from(&**slice))))
+    }
+}

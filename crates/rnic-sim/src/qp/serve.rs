@@ -1,0 +1,76 @@
+//! How the layers below call a queue pair back: its reactor, a region whose loan has ended, and a shared receive
+//! queue that has a receive for it.
+
+use std::task::{Context, Poll};
+
+use super::engine::Engine;
+use crate::link::carrier::Due;
+use crate::memory::loans::Resume;
+use crate::policy::hot::Watcher;
+use crate::reactor::member::Member;
+use crate::srq::Taker;
+use crate::sys::epoll::Readiness;
+use crate::types::error::Error;
+use crate::work::Work;
+
+impl Member for Engine {
+    fn turn(&self, ready: Readiness) {
+        self.lock().drive(|connection, host| connection.serve(host, ready));
+    }
+
+    fn try_turn(&self) -> u64 {
+        let Some(mut locked) = self.try_lock() else { return 0 };
+        let moved = match locked.split() {
+            (Some(connection), mut host) => connection.serve_unasked(&mut host),
+            (None, _) => None,
+        };
+        moved.inspect(|_| locked.settle()).unwrap_or(0)
+    }
+
+    fn flush(&self) {
+        self.send_posted();
+    }
+
+    fn rewatch(&self) {
+        self.lock().drive(|connection, _| {
+            // The answer is read under this lock, so of two threads that race here, the later has the later answer.
+            connection.watcher = self.parts.reactor.watcher_of(self.id());
+            let by_tokio = connection.watcher == Watcher::Tokio;
+            let _runtime = by_tokio.then(|| self.config().context().executor.enter());
+            connection.link.follow(by_tokio);
+        });
+    }
+
+    fn poll_input(&self, cx: &mut Context<'_>) -> Poll<Option<Due>> {
+        match &mut self.lock().state.connection {
+            Some(connection) if connection.stream.wants_read() => connection.link.poll_input(cx),
+            _ => Poll::Ready(None),
+        }
+    }
+
+    fn abandon(&self) {
+        self.lock().give_up(Error::Aborted);
+    }
+}
+
+impl Resume for Engine {
+    fn resume(&self) {
+        self.lock().drive(|connection, host| {
+            connection.stream.resume();
+            connection.exchange(host);
+        });
+    }
+}
+
+impl Taker for Engine {
+    fn offer(&self, receive: Work) -> Option<Work> {
+        let (mut locked, mut unwanted) = (self.lock(), Some(receive));
+        locked.state.queues.is_in_line = false;
+        locked.drive(|connection, host| {
+            host.queues.receives.extend(unwanted.take());
+            connection.exchange(host);
+            unwanted = host.queues.receives.pop_front();
+        });
+        unwanted
+    }
+}

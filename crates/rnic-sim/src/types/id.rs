@@ -1,0 +1,9 @@
+//! The numbers by which completions, events and traces name objects.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// A number for a new object. It is unique in the process, and never 0.
+pub(crate) fn next_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
