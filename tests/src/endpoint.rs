@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use iwarp_harness::{Config, Peer};
 use rnic_sim::{
-    Access, Completion, CompletionQueue, ConnectionOptions, Device, Error, Listener, MemoryRegion, Pending,
-    ProtectionDomain, QueuePair, RecvRequest, SendRequest,
+    Access, Completion, CompletionQueue, ConnectionOptions, Device, DeviceBuilder, Error, Listener,
+    MemoryRegion, Pending, ProtectionDomain, QueuePair, RecvRequest, SendRequest,
 };
 
 /// Only a test that has failed waits this long.
@@ -31,6 +31,15 @@ pub fn finish<T>(mut pending: Pending<T>) -> T {
     pending.wait_timeout(PATIENCE).expect("a result in time")
 }
 
+/// Runs a test that would deadlock without its fix, so that it fails instead.
+#[track_caller]
+pub fn in_time(test: impl FnOnce() + Send + 'static) {
+    let (done, ended) = std::sync::mpsc::channel::<()>();
+    let thread = std::thread::spawn(move || (test(), done).0);
+    assert_ne!(ended.recv_timeout(PATIENCE), Err(std::sync::mpsc::RecvTimeoutError::Timeout), "it hangs");
+    thread.join().unwrap();
+}
+
 pub struct Endpoint {
     pub qp: QueuePair,
     pub cq: CompletionQueue,
@@ -40,11 +49,22 @@ pub struct Endpoint {
 impl Default for Endpoint {
     /// On a device of its own.
     fn default() -> Self {
-        Self::on(&Device::builder().own_runtime(true).build().unwrap().create_pd())
+        Self::of(Device::builder())
     }
 }
 
 impl Endpoint {
+    /// On a device with these settings, and a thread of its own.
+    pub fn of(device: DeviceBuilder) -> Self {
+        Self::on(&device.own_runtime(true).build().unwrap().create_pd())
+    }
+
+    /// Connects to `server`, with the same options at both ends.
+    pub fn joined(self, server: Self, options: &ConnectionOptions) -> (Self, Self) {
+        join(&self.qp, options, &server.qp, options);
+        (self, server)
+    }
+
     pub fn on(pd: &ProtectionDomain) -> Self {
         let cq = pd.device().create_cq(1024).unwrap();
         Self { qp: pd.create_qp(&cq).unwrap(), cq, pd: pd.clone() }

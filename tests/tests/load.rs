@@ -232,3 +232,32 @@ fn a_soak_has_checked_data_and_flat_memory() {
     // Six ends' buffers and seven threads' scratch space, however long it runs.
     assert!(most[1] < 12 << 20);
 }
+
+/// The test runs itself as the sender, which returns from `main` as soon as its Sends have completed.
+#[test]
+fn completed_sends_arrive_although_the_process_exits_at_once() {
+    const MESSAGES: u8 = 100;
+    if let Ok(address) = std::env::var("SEND_TO") {
+        let client = Endpoint::default();
+        finish(client.qp.connect(address, &defaults().socket_buffer(Some(1 << 20)))).unwrap();
+        (0..MESSAGES).for_each(|index| _ = client.run(SendRequest::send(0, vec![index; 1000])));
+        return std::mem::forget(client);
+    }
+    let (_turn, server) = (turn(), Endpoint::default());
+    let listener = server.listen(&defaults().receive_wait(Duration::MAX).socket_buffer(Some(16 << 10)));
+    let mut sender = Command::new(std::env::current_exe().unwrap());
+    sender
+        .args(["--exact", std::thread::current().name().unwrap()])
+        .env("SEND_TO", listener.local_addr().to_string());
+    let mut sender = sender.stdout(std::process::Stdio::piped()).spawn().unwrap();
+    finish(listener.next()).unwrap().accept(&server.qp).unwrap();
+    let mut lines = std::io::BufRead::lines(std::io::BufReader::new(sender.stdout.take().unwrap()));
+    assert!(lines.any(|line| line.unwrap().starts_with("test result: ok. 1 passed")));
+    for index in 0..MESSAGES {
+        // A socket that has been closed answers this with a reset, and drops what it still holds.
+        server.post(SendRequest::write(0, "", RemoteAddress::default()).unsignaled());
+        server.receive(0, 1000);
+        assert_eq!(server.next().ok().unwrap().into_data(), [index; 1000]);
+    }
+    assert!(sender.wait().unwrap().success());
+}

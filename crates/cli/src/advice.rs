@@ -15,8 +15,15 @@ pub(crate) fn report(error: &anyhow::Error) {
             _ => io_cure(cause.downcast_ref()?),
         },
     });
-    let _ =
-        writeln!(io::stderr(), "iwarp: {error:#}{}", cure.map_or(String::new(), |cure| format!("; {cure}")));
+    // An error of the device's has the same text as the I/O error that is its source.
+    let mut causes = Vec::from_iter(error.chain().map(ToString::to_string));
+    causes.dedup();
+    let _ = writeln!(
+        io::stderr(),
+        "iwarp: {}{}",
+        causes.join(": "),
+        cure.map_or(String::new(), |cure| format!("; {cure}"))
+    );
 }
 
 fn cure(error: &Error) -> Option<&'static str> {

@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Instant;
 
+use iwarp_harness::{Config, Frame};
 use iwarp_tests::endpoint::{Endpoint, PATIENCE, defaults, join, pattern};
 use rnic_sim::{Completion, CompletionQueue, Device, Error, RecvRequest, SendRequest};
 use tokio::runtime::Runtime;
@@ -179,5 +180,26 @@ fn a_completion_goes_to_its_own_queue_and_frees_its_slot() {
             assert!(sends.poll().is_none() && start.elapsed() < PATIENCE);
         }
         assert_eq!(server.cq.poll().unwrap().id, id);
+    }
+}
+
+#[test]
+fn urgent_data_is_read_in_line() {
+    for way in WAYS {
+        let (server, mut peer) = Endpoint::accepting(&defaults(), &Config::default());
+        for id in 0..300 {
+            server.receive(id, 4);
+            let (_, bytes) = peer.encode(Frame::send("text"));
+            // Late in the run, one packet brings a whole message with an urgent byte in its middle.
+            let (socket, (urgent, rest)) = (socket2::SockRef::from(peer.stream()), bytes.split_at(10));
+            socket.set_tcp_cork(true).unwrap();
+            assert_eq!(
+                if id % 100 == 99 { socket.send_out_of_band(urgent) } else { socket.send(urgent) }.unwrap(),
+                10
+            );
+            assert_eq!(socket.send(rest).unwrap(), rest.len());
+            socket.set_tcp_cork(false).unwrap();
+            assert_eq!(way.next(&server.cq).ok().unwrap().into_data(), b"text");
+        }
     }
 }

@@ -145,3 +145,75 @@ fn a_shared_receive_holds_its_slot_until_its_completion_is_taken() {
     cq.wait().result.unwrap();
     assert!(post() && srq.drain().len() == 1 && post());
 }
+
+#[test]
+fn a_growing_queue_takes_all_that_a_default_queue_pair_can_post() {
+    let (mut client, server) = (Endpoint::default(), Endpoint::default());
+    client.cq = client.pd.device().create_growing_cq();
+    client.qp = client.pd.create_qp(&client.cq).unwrap();
+    let (client, server) = client.joined(server, &defaults());
+    let region = server.region(1);
+    (0..256).for_each(|id| client.post(SendRequest::write(id, "x", region.remote())));
+    server.round_trip();
+    assert_eq!((client.cq.capacity(), client.qp.send_room()), (usize::MAX, 0));
+    (0..256).for_each(|id| assert_eq!(client.next().ok().unwrap().id, id));
+}
+
+#[test]
+fn room_comes_when_an_unsignaled_request_is_done_a_completion_is_taken_or_the_connection_ends() {
+    let mut client = Endpoint::default();
+    client.qp = client.pd.qp_builder(&client.cq).send_depth(1).build().unwrap();
+    let (client, server) =
+        client.joined(Endpoint::default(), &defaults().receive_wait(std::time::Duration::MAX));
+    finish(client.qp.room());
+    let no_room_until = |event: &dyn Fn()| {
+        let mut room = client.qp.room();
+        assert!(room.wait_timeout(std::time::Duration::ZERO).is_none() && client.qp.send_room() == 0);
+        let waiter = std::thread::spawn(|| finish(room));
+        event();
+        waiter.join().unwrap();
+    };
+    client.post(SendRequest::send(0, vec![0; 32 << 20]).unsignaled());
+    no_room_until(&|| server.receive(0, 32 << 20));
+    client.post(SendRequest::write(0, "", RemoteAddress::default()));
+    no_room_until(&|| _ = client.next());
+    client.post(SendRequest::write(0, "", RemoteAddress::default()));
+    no_room_until(&|| client.qp.abort());
+}
+
+#[tokio::test]
+async fn a_queue_is_idle_once_it_is_empty_and_all_its_queue_pairs_are_over() {
+    let (client, server) = Endpoint::pair();
+    let receives = server.pd.device().create_growing_cq();
+    assert!(receives.next_or_idle().await.is_none());
+    let second = server.pd.qp_builder(&server.cq).recv_cq(&receives).build().unwrap();
+    server.receive(7, 1);
+    client.qp.disconnect();
+    assert_eq!(server.cq.next_or_idle().await.unwrap().id, 7);
+    for cq in [&server.cq, &receives] {
+        assert!(tokio::time::timeout(std::time::Duration::ZERO, cq.next_or_idle()).await.is_err());
+    }
+    let idle =
+        async { tokio::join!(server.cq.next_or_idle(), receives.next_or_idle(), async { drop(second) }) };
+    assert!(matches!(
+        tokio::time::timeout(iwarp_tests::endpoint::PATIENCE, idle).await,
+        Ok((None, None, ()))
+    ));
+}
+
+#[test]
+fn no_event_of_a_large_teardown_is_lost() {
+    let Endpoint { pd, cq, .. } = Endpoint::default();
+    let events = pd.device().events();
+    let ids =
+        Vec::from_iter((0..iwarp_tests::scaled(50_000, 500_000)).map(|_| pd.create_qp(&cq).unwrap().id()));
+    for id in ids {
+        assert!(matches!(finish(events.next()), Some(Event::QpFailed { qp, .. }) if qp == id));
+    }
+}
+
+#[test]
+fn events_end_with_their_device() {
+    let events = Endpoint::default().pd.device().events();
+    assert!(matches!(finish(events.next()), Some(Event::QpFailed { .. })) && finish(events.next()).is_none());
+}

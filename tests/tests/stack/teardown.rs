@@ -199,16 +199,11 @@ fn a_close_goes_on_while_the_transport_drains() {
 }
 
 #[test]
-fn a_close_that_times_out_also_ends_a_peer_that_waits_for_a_receive() {
-    for end in [rnic_sim::QueuePair::disconnect, rnic_sim::QueuePair::abort] {
-        let (client, server) = Endpoint::pair_with(
-            &defaults().close_timeout(Duration::from_millis(50)),
-            &defaults().receive_wait(Duration::MAX),
-        );
-        client.round_trip();
-        client.run(SendRequest::send(0, "never received"));
-        end(&client.qp);
-        assert!(matches!(client.failure(), Error::TimedOut(Stage::Close) | Error::Aborted));
-        assert!(matches!(server.failure(), Error::Io(_)));
-    }
+fn a_send_that_is_never_received_fails_both_ends_of_a_close() {
+    let receiver = defaults().receive_wait(Duration::MAX).close_timeout(Duration::from_millis(50));
+    let (client, server) = Endpoint::pair_with(&defaults(), &receiver);
+    client.round_trip();
+    client.run(SendRequest::send(0, "never received"));
+    client.qp.disconnect();
+    assert_eq!([client.failure().cause(), server.failure().cause()], [Some(Cause::NO_BUFFER); 2]);
 }

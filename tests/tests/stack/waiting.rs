@@ -133,3 +133,80 @@ fn a_write_longer_than_a_turn_and_the_send_that_announces_it_go_without_a_poll()
     client.post(SendRequest::send(1, "done"));
     assert_eq!(client.qp.counters().sent.sends, 1);
 }
+
+#[tokio::test]
+#[should_panic = "Use `.await`, or make the device with"]
+async fn blocking_the_only_thread_of_the_runtime_panics_with_advice() {
+    let _ = Device::new().unwrap().listen(LOOPBACK, &defaults()).unwrap().next().wait();
+}
+
+#[tokio::test]
+async fn blocking_is_fine_on_another_thread_or_with_a_runtime_of_the_devices_own() {
+    let (client, server) = (Endpoint::default(), Endpoint::on(&Device::new().unwrap().create_pd()));
+    let listener = server.listen(&defaults());
+    let connecting = client.qp.connect(listener.local_addr(), &defaults());
+    tokio::task::spawn_blocking(move || listener.next().wait())
+        .await
+        .unwrap()
+        .unwrap()
+        .accept(&server.qp)
+        .unwrap();
+    connecting.wait().unwrap();
+}
+
+#[tokio::test]
+async fn a_thread_that_blocks_its_runtime_for_a_completion_serves_the_other_end_too() {
+    let [client, server] = [(); 2].map(|()| Endpoint::on(&Device::new().unwrap().create_pd()));
+    let listener = server.listen(&defaults());
+    let connecting = client.qp.connect(listener.local_addr(), &defaults());
+    listener.next().await.unwrap().accept(&server.qp).unwrap();
+    connecting.await.unwrap();
+    let region = server.region(8 << 20);
+    assert_eq!(
+        client.run(SendRequest::read(0, vec![1; 8 << 20], region.remote())).into_data(),
+        vec![0; 8 << 20]
+    );
+}
+
+#[tokio::test]
+async fn a_name_is_looked_up_in_the_background() {
+    let (client, server) = (Endpoint::default(), Endpoint::default());
+    let listener = server.listen(&defaults());
+    let connecting =
+        client.qp.connect_by_name(&format!("localhost:{}", listener.local_addr().port()), &defaults());
+    listener.next().await.unwrap().accept(&server.qp).unwrap();
+    connecting.await.unwrap();
+    let other = Endpoint::on(&client.pd);
+    assert!(matches!(other.qp.connect_by_name("no port", &defaults()).await, Err(Error::Io(_))));
+}
+
+#[test]
+fn a_listeners_wait_ends_when_it_is_dropped() {
+    let listener = Endpoint::default().listen(&defaults());
+    let mut next = listener.next();
+    assert!(next.wait_timeout(Duration::ZERO).is_none());
+    drop(listener);
+    assert!(matches!(finish(next), Err(Error::Aborted)));
+}
+
+#[test]
+fn a_waker_that_is_armed_twice_is_woken_once_for_the_wider_of_its_wishes() {
+    struct Count(std::sync::atomic::AtomicUsize);
+    impl std::task::Wake for Count {
+        fn wake(self: Arc<Self>) {
+            self.0.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+        }
+    }
+    for wishes in [[Notify::Any, Notify::Solicited], [Notify::Solicited, Notify::Any], [Notify::Any; 2]] {
+        let ((client, server), count) = (Endpoint::pair(), Arc::new(Count(0.into())));
+        let waker = Waker::from(count.clone());
+        wishes.into_iter().for_each(|wish| server.cq.arm(wish, &waker));
+        for id in 0..2 {
+            server.receive(id, 0);
+            client.run(SendRequest::send(0, ""));
+        }
+        drop(waker);
+        iwarp_tests::process::eventually(|| Arc::strong_count(&count) == 1);
+        assert_eq!(count.0.load(std::sync::atomic::Ordering::Relaxed), 1);
+    }
+}
