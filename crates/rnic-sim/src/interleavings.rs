@@ -1,7 +1,8 @@
 //! The locking, under shuttle's scheduler: it switches threads at every lock and atomic, and reports a
 //! deadlock or a lost wake-up. `tests/races` runs these.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+use std::time::Instant;
 
 use shuttle::scheduler::RandomScheduler;
 use shuttle::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -9,8 +10,10 @@ use shuttle::thread::{self, JoinHandle};
 use shuttle::{Config, Runner, future};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::work::Work;
+use crate::sync::afterwards::Afterwards;
 use crate::*;
+
+static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 /// The runtime runs only inside `block_on`, and so only on a thread that shuttle schedules.
 fn explore(schedules: usize, scenario: impl Fn(ProtectionDomain, Runtime) + Send + Sync + 'static) {
@@ -18,7 +21,9 @@ fn explore(schedules: usize, scenario: impl Fn(ProtectionDomain, Runtime) + Send
     config.stack_size = 1 << 20;
     Runner::new(RandomScheduler::new_from_seed(1, schedules), config).run(move || {
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
-        scenario(runtime.block_on(async { Device::new() }).unwrap().create_pd(), runtime);
+        // No time passes for the speed rules, so that posts in a row are a burst.
+        let device = Device::builder().speed_rule_clock(|| *START);
+        scenario(runtime.block_on(async { device.build() }).unwrap().create_pd(), runtime);
     });
 }
 
@@ -28,16 +33,22 @@ fn join<T>(thread: JoinHandle<T>) -> T {
 
 #[test]
 fn every_waiter_is_woken_and_every_completion_taken_once() {
-    explore(5000, |pd, _runtime| {
-        let cq = pd.device().create_cq(4).unwrap();
-        let waiters =
-            [cq.clone(), cq.clone()].map(|cq| thread::spawn(move || future::block_on(cq.next()).id));
-        for id in 0..2 {
-            let work: Work = RecvRequest::new(id, Buffer::empty()).0;
-            cq.push(Completion::new(0, work, 0), &Default::default());
-        }
-        assert!(matches!(waiters.map(join), [0, 1] | [1, 0]));
-    });
+    type Wait = fn(&CompletionQueue) -> Completion;
+    let [by_await, by_blocking]: [Wait; 2] = [|cq| future::block_on(cq.next()), CompletionQueue::wait];
+    for waits in [[by_await, by_await], [by_await, by_blocking], [by_blocking, by_blocking]] {
+        explore(2000, move |pd, _runtime| {
+            let cq = pd.device().create_growing_cq();
+            let waiters = waits.map(|wait| {
+                let cq = cq.clone();
+                thread::spawn(move || wait(&cq).id)
+            });
+            for id in 0..2 {
+                let completion = Completion::new(RecvRequest::new(id, Buffer::empty()).0, 0);
+                cq.push(completion, &Default::default(), &mut Afterwards::default());
+            }
+            assert!(matches!(waiters.map(join), [0, 1] | [1, 0]));
+        });
+    }
 }
 
 #[test]
@@ -50,7 +61,7 @@ fn no_byte_lands_after_a_revoke_returns() {
         let (device, seen) = (pd.device().clone(), revoked.clone());
         let peer = thread::spawn(move || {
             let grant = device.0.stags.get(stag);
-            grant.map(|grant| grant.write(0, 1, |_| assert!(!seen.load(SeqCst))))
+            grant.map(|grant| grant.write(0, 0, 1, |_| assert!(!seen.load(SeqCst))))
         });
         let ways: [Box<dyn FnOnce() + Send>; 3] = [
             Box::new({
@@ -61,7 +72,7 @@ fn no_byte_lands_after_a_revoke_returns() {
                 let window = window.clone();
                 move || window.revoke()
             }),
-            Box::new(move || pd.device().0.stags.revoke(stag, pd.0.id)),
+            Box::new(move || pd.device().0.stags.revoke(stag, pd.domain.id)),
         ];
         let revokers = ways.map(|revoke| {
             let revoked = revoked.clone();
@@ -89,6 +100,37 @@ fn a_bind_never_outlives_its_window() {
     });
 }
 
+/// Two queue pairs on one completion queue, joined by a real socket.
+fn connected(pd: &ProtectionDomain, cq: &CompletionQueue, runtime: &Runtime) -> [Arc<QueuePair>; 2] {
+    let [client, server] = [(); 2].map(|()| Arc::new(pd.create_qp(cq).unwrap()));
+    runtime.block_on(async {
+        let options = ConnectionOptions::new().answer_port_mapper(false);
+        let listener = pd.device().listen("127.0.0.1:0", &options).unwrap();
+        let connecting = client.connect(listener.local_addr(), &options);
+        listener.next().await.unwrap().accept(&server).unwrap();
+        connecting.await.unwrap();
+    });
+    [client, server]
+}
+
+/// The device's task does not run, so only the thread that blocks can send a burst that was held back.
+#[test]
+fn a_thread_that_blocks_is_woken_for_a_burst_and_for_a_write_that_met_a_closure() {
+    explore(1000, |pd, runtime| {
+        let cq = pd.device().create_growing_cq();
+        let [client, _server] = connected(&pd, &cq, &runtime);
+        let region = Arc::new(pd.register(vec![0], Access::REMOTE_READ | Access::REMOTE_WRITE).unwrap());
+        let (at, held) = (region.remote(), region.clone());
+        let waiter = thread::spawn(move || cq.wait().into_data());
+        let borrower = thread::spawn(move || held.with_mut(|_| thread::yield_now()));
+        (1..=3)
+            .for_each(|value| client.post_send(SendRequest::write(0, vec![value], at).unsignaled()).unwrap());
+        client.post_send(SendRequest::read(0, vec![0], at)).unwrap();
+        assert_eq!(join(waiter), [3]);
+        join(borrower);
+    });
+}
+
 /// Real sockets, two posters, a poller and the device's task, while another thread ends the connection.
 #[test]
 fn each_request_completes_once_however_the_connection_ends() {
@@ -103,17 +145,10 @@ fn each_request_completes_once_however_the_connection_ends() {
     for ending in endings {
         explore(300, move |pd, runtime| {
             let cq = pd.device().create_cq(64).unwrap();
-            let [client, server] = [(); 2].map(|()| Arc::new(pd.create_qp(&cq).unwrap()));
+            let [client, server] = connected(&pd, &cq, &runtime);
             let region =
                 Arc::new(pd.register(vec![0; 8], Access::REMOTE_READ | Access::REMOTE_WRITE).unwrap());
             server.post_recv_list([6, 7].map(|id| RecvRequest::new(id, vec![0; 8]))).unwrap();
-            runtime.block_on(async {
-                let options = ConnectionOptions::new().answer_port_mapper(false);
-                let listener = pd.device().listen("127.0.0.1:0", &options).unwrap();
-                let connecting = client.connect(listener.local_addr(), &options);
-                listener.next().await.unwrap().accept(&server).unwrap();
-                connecting.await.unwrap();
-            });
 
             let posters = [0, 3].map(|id| {
                 let (client, at) = (client.clone(), region.remote());

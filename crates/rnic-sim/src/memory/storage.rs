@@ -74,10 +74,11 @@ impl Storage {
     fn span_mut(&mut self, range: Range<usize>) -> Option<SpanMut<'_>> {
         match self {
             Self::Owned(bytes) => bytes.get_mut(range).map(SpanMut::from),
-            // SAFETY: as in `span`. Only placement and the region's own writing methods get here, and for those
-            // the caller of `register_raw` promised writable memory.
             Self::Raw(raw) => {
-                raw.start_of(&range).map(|start| unsafe { SpanMut::from_raw(start, range.len()) })
+                let start = raw.start_of(&range)?;
+                // SAFETY: as in `span`. Only placement and the region's own writing methods get here, and for
+                // those the caller of `register_raw` promised writable memory.
+                Some(unsafe { SpanMut::from_raw(start, range.len()) })
             }
             Self::Discarding | Self::Gone => None,
         }

@@ -6,69 +6,67 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
 
+use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
 
 use crate::executor::{Executor, Task};
-use crate::policy::duty::LONGEST_WAIT;
 use crate::sync::locks::Mutex;
 use crate::sys::epoll::{BATCH, Epoll, Readiness};
 use crate::sys::wait::watch_input;
 use crate::types::id::next_id;
 
 pub(crate) struct Switchboard {
-    lines: Arc<Lines>,
-    _operator: Task,
+    /// This comes first, so that tokio's watch is dropped while the descriptor is open.
+    lines: Mutex<Lines>,
+    epoll: Epoll,
+    executor: Executor,
 }
 
+#[derive(Default)]
 struct Lines {
-    epoll: Epoll,
-    bells: Mutex<BTreeMap<u64, Arc<Notify>>>,
+    bells: BTreeMap<u64, Arc<Notify>>,
+    watch: Option<Arc<AsyncFd<RawFd>>>,
+    /// The task that rings the bells, while there are any.
+    operator: Option<Task>,
 }
 
 impl Switchboard {
     pub(crate) fn new(executor: &Executor) -> io::Result<Self> {
-        let lines = Arc::new(Lines { epoll: Epoll::new()?, bells: Mutex::default() });
-        Ok(Self { _operator: executor.spawn(operate(lines.clone())), lines })
+        Ok(Self { lines: Mutex::default(), epoll: Epoll::new()?, executor: executor.clone() })
     }
 
-    /// A line that starts muted. Otherwise it rings `bell` at each event in `set`.
-    pub(super) fn connect<'a>(&'a self, set: &'a Epoll, bell: Arc<Notify>) -> io::Result<Line<'a>> {
-        let id = next_id();
-        self.lines.epoll.nest(id, set)?;
-        self.lines.bells.lock().insert(id, bell);
-        Ok(Line { lines: &self.lines, set, id })
-    }
-}
-
-async fn operate(lines: Arc<Lines>) {
-    let watch = loop {
-        match watch_input(lines.epoll.as_fd()) {
-            Ok(watch) => break watch,
-            // The kernel has no room for another watch now.
-            Err(_) => tokio::time::sleep(LONGEST_WAIT).await,
+    /// A line that starts muted. Otherwise it rings `bell` at each event in `set`. Call this from a task.
+    pub(super) fn connect<'a>(
+        self: &'a Arc<Self>,
+        set: &'a Epoll,
+        bell: Arc<Notify>,
+    ) -> io::Result<Line<'a>> {
+        let (id, mut lines) = (next_id(), self.lines.lock());
+        if lines.watch.is_none() {
+            lines.watch = Some(Arc::new(watch_input(self.epoll.as_fd().as_raw_fd())?));
         }
-        lines.ring();
-    };
-    while let Ok(mut ready) = watch.readable().await {
-        ready.clear_ready();
-        lines.ring();
+        self.epoll.nest(id, set)?;
+        lines.bells.insert(id, bell);
+        lines.operator.get_or_insert_with(|| self.executor.spawn(self.clone().operate()));
+        Ok(Line { switchboard: self, set, id })
     }
-}
 
-impl Lines {
-    /// Rings every line that has had an event.
-    fn ring(&self) {
-        let ring = |id, _| _ = self.bells.lock().get(&id).inspect(|bell| bell.notify_one());
-        while self.epoll.for_each_ready(ring) == BATCH {}
+    async fn operate(self: Arc<Self>) {
+        let Some(watch) = self.lines.lock().watch.clone() else { return };
+        while let Ok(mut ready) = watch.readable().await {
+            ready.clear_ready();
+            let ring = |id, _| _ = self.lines.lock().bells.get(&id).inspect(|bell| bell.notify_one());
+            while self.epoll.for_each_ready(ring) == BATCH {}
+        }
     }
 }
 
 /// One reactor's place on the switchboard.
 pub(super) struct Line<'a> {
-    lines: &'a Lines,
+    switchboard: &'a Switchboard,
     set: &'a Epoll,
     id: u64,
 }
@@ -76,13 +74,17 @@ pub(super) struct Line<'a> {
 impl Line<'_> {
     pub(super) fn mute(&self, muted: bool) {
         // Changing an entry allocates nothing in the kernel either, and so cannot fail.
-        let _ = self.lines.epoll.mute(self.id, self.set, muted);
+        let _ = self.switchboard.epoll.mute(self.id, self.set, muted);
     }
 }
 
 impl Drop for Line<'_> {
     fn drop(&mut self) {
-        let _ = self.lines.epoll.watch(self.id, self.set, Readiness::INPUT, Readiness::NONE);
-        self.lines.bells.lock().remove(&self.id);
+        let _ = self.switchboard.epoll.watch(self.id, self.set, Readiness::INPUT, Readiness::NONE);
+        let mut lines = self.switchboard.lines.lock();
+        lines.bells.remove(&self.id);
+        if lines.bells.is_empty() {
+            lines.operator = None;
+        }
     }
 }

@@ -53,7 +53,7 @@ impl Drop for Post {
     }
 }
 
-async fn run(reactor: &Reactor, switchboard: &Switchboard) {
+async fn run(reactor: &Reactor, switchboard: &Arc<Switchboard>) {
     let attendance = &reactor.attendance;
     // This fails only if the kernel has no room for another watch. The task then serves on a timer.
     let line = switchboard.connect(&reactor.epoll, attendance.bell.clone()).ok();
