@@ -57,7 +57,10 @@ fn a_waker_may_drop_its_queue_pair_whatever_it_waits_for() {
             let cq = end.cq.clone();
             Box::new(park(async move { cq.next().await }, waker))
         },
-        |_, end, waker| Box::new(end.cq.arm(Notify::Any, &waker)),
+        |_, end, waker| {
+            end.cq.arm(Notify::Any, &waker);
+            Box::new(())
+        },
     ];
     for wait in waits {
         in_time(move || {

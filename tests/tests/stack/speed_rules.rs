@@ -117,6 +117,7 @@ async fn a_hand_over_puts_the_task_back_on_duty_at_once() {
     }
 }
 
+type Settings = fn() -> DeviceBuilder;
 type Work = fn(&Endpoint, &Endpoint);
 
 /// The server polls for one message.
@@ -161,7 +162,7 @@ fn send_many(client: &Endpoint, server: &Endpoint) {
 
 #[test]
 fn each_rule_applies_to_the_work_that_it_is_for_unless_it_is_switched_off() {
-    let rules: [(SpeedRule, fn() -> DeviceBuilder, Work); 8] = [
+    let rules: [(SpeedRule, Settings, Work); 8] = [
         (SpeedRule::StandBy, Device::builder, poll_for_a_message),
         (SpeedRule::HotQueuePair, Device::builder, poll_for_a_message),
         (SpeedRule::DirectWatch, Device::builder, await_a_message),
