@@ -23,6 +23,47 @@ converted() {
 }
 for format in pcapng nsecpcap modpcap; do check "decodes $format" converted $format; done
 
+packed() {
+  iwarp demo --pcap demo.pcap
+  "$@" <demo.pcap >packed
+  diff <(iwarp decode demo.pcap) <(iwarp decode packed)
+}
+check "decodes zstd" packed zstd -c
+check "decodes zstd with a 128 MiB window" packed zstd -c --ultra -22
+check "decodes pzstd" packed pzstd -c
+check "decodes lz4" packed lz4 -c
+check "decodes lz4 with linked, summed blocks" packed lz4 -c -BD -BX -B4
+check "decodes legacy lz4" packed lz4 -c -l
+
+# tunnel FILE: Wireshark finds the layers that the file's name gives, and the same FPDUs in the same frames.
+tunnel() {
+  local layers=${1#tunnels/}
+  shark "$1" -d mpls.label==258,pwethcw -Y iwarp_rdma -T fields -e frame.number -e iwarp_rdma.opcode -e frame.protocols |
+    sed 's/:ethertype//g' >theirs
+  head -n 1 theirs
+  [ "$(grep -c "eth:${layers%% *}:ip:tcp:iwarp_mpa" theirs)" = "$(iwarp decode --json plain.pcap | jq -s last.fpdus)" ]
+  iwarp decode --strict --json "$1" >ours
+  diff <(cut -f 1,2 theirs | xargs printf '%d %d\n') <(jq -r 'select(.type == "fpdu") | "\(.frame) \(.opcode)"' ours)
+  jq -es 'last.not_understood == 0' ours
+}
+iwarp demo --pcap plain.pcap >/dev/null
+mkdir tunnels
+tunnel-captures plain.pcap tunnels
+for file in tunnels/*; do check "decodes ${file#tunnels/}" tunnel "$file"; done
+
+# Each direction is captured apart, and one clock is wrong by this many seconds.
+merged() {
+  shark plain.pcap -Y 'eth.src == 02:00:00:00:00:01' -w client.pcap
+  shark plain.pcap -Y 'eth.src == 02:00:00:00:00:02' -w server.pcap
+  for skew in "$@"; do
+    editcap -t "$skew" server.pcap skewed.pcap
+    mergecap -w merged.pcap client.pcap skewed.pcap
+    iwarp decode --strict --json merged.pcap >ours
+    diff <(jq -c 'del(.frame, .time)' ours | sort) <(iwarp decode --json plain.pcap | jq -c 'del(.frame, .time)' | sort)
+  done
+}
+check "decodes two directions that mergecap joined with skew" merged 0.0002 -0.0002 0.002 -0.002 3600 -3600
+
 # Real segments, with offload, as the kernel shows them on every interface.
 live() {
   dumpcap -q -i any -y "$1" -B 64 -f "tcp port $port" -w live.pcapng 2>log &

@@ -13,3 +13,4 @@ pub mod sim;
 pub fn scaled(quick: usize, long: usize) -> usize {
     if std::env::var_os("IWARP_LONG").is_some() { long } else { quick }
 }
+pub mod tunnels;

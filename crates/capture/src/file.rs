@@ -1,6 +1,6 @@
 //! Reads packets from pcap and pcapng.
 
-use std::io::{self, Read};
+use std::io::{self, ErrorKind, Read};
 use std::time::Duration;
 
 use crate::Note;
@@ -42,11 +42,12 @@ pub enum Error {
 
 fn not_a_capture(head: &[u8]) -> String {
     let packed = [
-        (&b"\x28\xb5\x2f\xfd"[..], "zstd"),
-        (b"\xfd7zX", "xz"),
+        (&b"\xfd7zX"[..], "xz"),
         (b"BZh", "bzip2"),
         (b"PK", "zip"),
-        (b"\x04\x22\x4d\x18", "lz4"),
+        (b"\x1f\x8b", "doubly"),
+        (b"\x28\xb5\x2f\xfd", "doubly"),
+        (b"\x04\x22\x4d\x18", "doubly"),
     ];
     match packed.iter().find(|(magic, _)| head.starts_with(magic)) {
         _ if head.is_empty() => "the file is empty".into(),
@@ -95,12 +96,17 @@ pub(crate) fn read(
         Some(order) if order.u32(&magic, 0) != SECTION_HEADER => read_pcap(&mut input, order, &mut each),
         Some(_) => read_pcapng(&mut input, &mut each),
         None if input.has_failed() => Err(Stop::Note(Note::CutOff)),
-        None => return Err(Error::NotACapture(input.held().iter().take(16).copied().collect())),
+        None => {
+            input.peek(16);
+            return Err(Error::NotACapture(input.held().iter().take(16).copied().collect()));
+        }
     };
     match (outcome, input.into_failure()) {
         (Err(Stop::Output(error)), _) => Err(Error::Output(error)),
-        (_, Some(error)) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(Some(Note::CutOff)),
-        (_, Some(error)) if error.kind() == io::ErrorKind::InvalidInput => Ok(Some(Note::Damaged)),
+        (_, Some(error)) if error.kind() == ErrorKind::UnexpectedEof => Ok(Some(Note::CutOff)),
+        (_, Some(error)) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::InvalidData) => {
+            Ok(Some(Note::Damaged))
+        }
         (_, Some(error)) => Err(Error::Read(error)),
         (Err(Stop::Note(note)), None) => Ok(Some(note)),
         (Ok(()), None) => Ok(None),

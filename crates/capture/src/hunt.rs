@@ -90,17 +90,49 @@ fn confirm(decoder: &Decoder, mut bytes: &[u8], last: bool) -> Option<bool> {
     }
 }
 
+/// Whether `bytes` starts with a plausible header, and with an FPDU whose CRC and markers are right.
+pub(crate) fn looks_right(decoder: &Decoder, bytes: &[u8]) -> Option<bool> {
+    let plausible = starts_plausibly(decoder, bytes)?;
+    Some(plausible && decoder.peek(bytes)?.verify().is_ok())
+}
+
+/// Whether `bytes` starts with an FPDU, right or wrong, where a run of FPDUs that was found by a search says
+/// that it should. `known` says that the places of markers are no guess.
+pub(crate) fn is_real(decoder: &Decoder, bytes: &[u8], known: bool, last: bool) -> Option<bool> {
+    if !decoder.framing().crc {
+        return looks_right(decoder, bytes);
+    }
+    let Some(fpdu) = decoder.peek(bytes) else {
+        // Before a loss, an implausible start is searched now or never.
+        return (last && !starts_plausibly(decoder, bytes)?).then_some(false);
+    };
+    if fpdu.verify_crc().is_ok() {
+        return Some(known || fpdu.verify_markers().is_ok());
+    }
+    if starts_plausibly(decoder, bytes) != Some(true) || fpdu.verify_markers().is_err() {
+        return Some(false);
+    }
+    // A bad CRC is the sender's only if the next header bears the length out, or the data ends there, and
+    // if no better FPDU starts within this one.
+    let len = fpdu.wire().len();
+    let ahead = |at: usize| Decoder::at(decoder.framing(), decoder.offset() + at as u64);
+    let borne_out =
+        starts_plausibly(&ahead(len), &bytes[len..]).or(last.then_some(known && len == bytes.len()))?;
+    let mut rivals =
+        (4..len).step_by(4).filter(|at| starts_plausibly(&ahead(*at), &bytes[*at..]) == Some(true));
+    Some(borne_out && rivals.all(|at| confirm(&ahead(at), &bytes[at..], last) == Some(false)))
+}
+
 /// Whether the header at the start of `bytes` is one that a correct sender would write.
 pub(crate) fn starts_plausibly(decoder: &Decoder, bytes: &[u8]) -> Option<bool> {
     let len = decoder.ulpdu_len(bytes)?;
     let mut head = [0; Header::UNTAGGED_LEN];
-    let head = &mut head[..len.min(Header::UNTAGGED_LEN)];
-    let is_marker = |at: usize| {
-        decoder.framing().markers && (decoder.offset() as usize + at) % MARKER_INTERVAL < MARKER_LEN
-    };
-    let mut positions = (0..).filter(|at| !is_marker(*at)).skip(LENGTH_LEN);
-    for byte in head.iter_mut() {
-        *byte = *bytes.get(positions.next()?)?;
+    let mut captured = ulpdu_bytes(decoder, bytes);
+    head[0] = captured.next()?;
+    let due = if head[0] & 0x80 == 0 { Header::UNTAGGED_LEN } else { Header::TAGGED_LEN };
+    let head = &mut head[..len.min(due)];
+    for byte in head.iter_mut().skip(1) {
+        *byte = captured.next()?;
     }
     Some(Segment::parse(head).is_some_and(|segment| {
         let queue = match segment.header.target {
@@ -110,6 +142,13 @@ pub(crate) fn starts_plausibly(decoder: &Decoder, bytes: &[u8]) -> Option<bool> 
         let fits = |opcode: Opcode| opcode.queue().map(|queue| queue as u32) == queue;
         head[0] & 0x3f == 1 && head[1] & 0xf0 == 0x40 && segment.opcode().is_some_and(fits)
     }))
+}
+
+/// What follows the length field at the start of `bytes`, without markers.
+pub(crate) fn ulpdu_bytes<'a>(decoder: &Decoder, bytes: &'a [u8]) -> impl Iterator<Item = u8> + use<'a> {
+    let (markers, offset) = (decoder.framing().markers, decoder.offset() as usize);
+    let is_marker = move |at: usize| markers && (offset + at) % MARKER_INTERVAL < MARKER_LEN;
+    bytes.iter().enumerate().filter(move |(at, _)| !is_marker(*at)).map(|(_, byte)| *byte).skip(LENGTH_LEN)
 }
 
 /// An FPDU read with its markers wherever they are, for a sender that misplaces them.

@@ -1,8 +1,8 @@
-//! A window on a file's bytes, gzipped or not.
+//! A window on a file's bytes, compressed or not.
 
 use std::io::{self, Read};
 
-use flate2::read::MultiGzDecoder;
+use crate::unpack::unpack;
 
 const FIRST_CAPACITY: usize = 256 * 1024;
 
@@ -16,14 +16,8 @@ pub(crate) struct Input<'a> {
 }
 
 impl<'a> Input<'a> {
-    pub(crate) fn open(mut file: impl Read + 'a) -> io::Result<Self> {
-        let mut magic = Vec::new();
-        file.by_ref().take(2).read_to_end(&mut magic)?;
-        let gzipped = magic == [0x1f, 0x8b];
-        let whole = io::Cursor::new(magic).chain(file);
-        let reader: Box<dyn Read> =
-            if gzipped { Box::new(MultiGzDecoder::new(whole)) } else { Box::new(whole) };
-        Ok(Self { reader, buffer: vec![0; FIRST_CAPACITY], start: 0, end: 0, failure: None })
+    pub(crate) fn open(file: impl Read + 'a) -> io::Result<Self> {
+        Ok(Self { reader: unpack(file)?, buffer: vec![0; FIRST_CAPACITY], start: 0, end: 0, failure: None })
     }
 
     /// The next `len` bytes, unless the input ends first.

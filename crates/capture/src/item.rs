@@ -3,8 +3,9 @@
 use std::fmt;
 use std::net::SocketAddr;
 
+use iwarp_ddp::{Header, Target};
 use iwarp_mpa::{Framing, StartupFrame};
-use iwarp_rdmap::Segment;
+use iwarp_rdmap::{Opcode, Segment};
 
 /// An end of a TCP connection. Without a handshake in the capture, the higher port is the client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +51,8 @@ pub enum Item<'a> {
     Fpdu(Fpdu<'a>),
     /// Something about the capture or the TCP connection, for which no peer is to blame.
     Note(Note),
+    /// The start of an FPDU whose rest the snap length cut off.
+    Header(FpduHeader<'a>),
 }
 
 /// An FPDU and its place in its message.
@@ -68,6 +71,49 @@ impl<'a> Fpdu<'a> {
     /// The ULPDU as DDP and RDMAP, unless it is shorter than its header.
     pub fn segment(&self) -> Option<Segment<'a>> {
         Segment::parse(self.ulpdu)
+    }
+}
+
+/// The start of an FPDU. Its CRC cannot be checked, so no sender is blamed for it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct FpduHeader<'a> {
+    /// As much of the ULPDU as was captured, without markers. It has at least the two control bytes.
+    pub captured: &'a [u8],
+    /// The length of the whole ULPDU.
+    pub ulpdu_len: usize,
+}
+
+impl FpduHeader<'_> {
+    /// The DDP header, if all of it was captured.
+    pub fn header(&self) -> Option<Header> {
+        Header::parse(self.captured)
+    }
+}
+
+impl fmt::Display for FpduHeader<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(segment) = Segment::parse(self.captured).filter(|_| self.captured.len() == self.ulpdu_len)
+        {
+            return write!(f, "{segment} [cut]");
+        }
+        match Opcode::from_control(self.captured[1]) {
+            Some(opcode) => write!(f, "{opcode}")?,
+            None => write!(f, "opcode {}", self.captured[1] & 0x0f)?,
+        }
+        let Some(header) = self.header() else {
+            return write!(f, " in a ULPDU of {} bytes [cut]", self.ulpdu_len);
+        };
+        match header.target {
+            Target::Tagged { stag, offset } => write!(f, " STag={stag} TO={offset:#x}")?,
+            Target::Untagged { queue, msn, offset, .. } => write!(f, " QN={queue} MSN={msn} MO={offset}")?,
+        }
+        write!(
+            f,
+            " len={}{} [cut]",
+            self.ulpdu_len - header.wire_len(),
+            if header.last { "" } else { " (more)" }
+        )
     }
 }
 
@@ -121,6 +167,8 @@ pub enum Note {
     UnknownLinkType(i32),
     /// The decoder ran out of room, and dropped what it knew of the connection.
     Forgotten,
+    /// The FPDU before this note would break the rule with this id, but its framing is not sure.
+    Unsure(&'static str),
 }
 
 impl Note {
@@ -139,6 +187,7 @@ impl Note {
             Self::Damaged => "damaged",
             Self::UnknownLinkType(_) => "link-type",
             Self::Forgotten => "forgotten",
+            Self::Unsure(_) => "unsure",
         }
     }
 }
@@ -165,6 +214,9 @@ impl fmt::Display for Note {
             Self::Damaged => write!(f, "the file is damaged from here on"),
             Self::UnknownLinkType(link) => write!(f, "skipping packets of link type {link}"),
             Self::Forgotten => write!(f, "too many connections at once: forgetting this one"),
+            Self::Unsure(id) => {
+                write!(f, "this may break rule {id}, but the framing is not sure after a loss")
+            }
         }
     }
 }
@@ -199,6 +251,7 @@ impl fmt::Display for Item<'_> {
                 f.write_str(if fpdu.crc == CrcStatus::Bad { " BAD CRC" } else { "" })
             }
             Self::Note(note) => note.fmt(f),
+            Self::Header(header) => header.fmt(f),
         }
     }
 }

@@ -25,19 +25,29 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod backlog;
+mod connection;
 mod conversation;
 mod decoder;
 mod file;
+mod fragments;
 mod hunt;
 mod input;
 mod item;
 mod packet;
+mod probation;
 mod reassembly;
+mod record;
 mod rules;
+mod tunnel;
+mod unpack;
+mod unread;
 mod writer;
 
 pub use conversation::Conversation;
-pub use decoder::{Record, Summary, decode};
+pub use decoder::decode;
 pub use file::Error;
-pub use item::{CrcStatus, Fpdu, Item, Level, Note, Side, Violation};
+pub use item::{CrcStatus, Fpdu, FpduHeader, Item, Level, Note, Side, Violation};
+pub use record::{Record, Summary};
+pub use unread::{Reason, Unread};
 pub use writer::{Recording, Writer};

@@ -11,7 +11,8 @@ const OVERHEAD: usize = 128;
 pub(crate) enum Piece<'a> {
     Data(&'a [u8]),
     Gap(u64),
-    Snapped(u64),
+    /// The start of a segment, and how many bytes the snap length cut from its end.
+    Snapped(&'a [u8], u64),
     Fin,
 }
 
@@ -27,6 +28,8 @@ pub(crate) struct Run<D> {
 pub(crate) struct Reassembly {
     /// The sequence number that is due, unwrapped.
     next: Option<i64>,
+    /// The highest sequence number that a segment has started at, unwrapped.
+    highest: i64,
     held: BTreeMap<i64, Run<Vec<u8>>>,
     held_bytes: usize,
     finished: bool,
@@ -44,11 +47,16 @@ impl Reassembly {
 
     /// Retransmissions, duplicates and keep-alives lie before what is due, and so come to nothing.
     pub(crate) fn push(&mut self, seq: u32, run: Run<&[u8]>, out: &mut impl FnMut(Piece<'_>)) {
-        if run.data.is_empty() && run.snapped == 0 && !run.fin {
+        let empty = run.data.is_empty() && run.snapped == 0 && !run.fin;
+        if empty && self.next.is_none() {
             return;
         }
         self.start(seq);
         let (next, at) = self.unwrap(seq);
+        self.highest = self.highest.max(at);
+        if empty {
+            return;
+        }
         if at <= next {
             self.emit(at, run, out);
             return self.release(i64::MIN, out);
@@ -63,16 +71,21 @@ impl Reassembly {
         }
     }
 
-    /// The receiver has everything before `ack`, so a hole before that is the capture's. Returns
-    /// whether it has bytes that have not been passed on.
-    pub(crate) fn acknowledged(&mut self, ack: u32, out: &mut impl FnMut(Piece<'_>)) -> bool {
-        if self.next.is_none() || self.finished {
-            return false;
-        }
-        let (_, ack) = self.unwrap(ack);
-        self.release(ack, out);
-        // A FIN takes one number.
-        self.next.is_some_and(|next| ack > next + 1)
+    /// The receiver has everything before `ack`, so a hole before that is the capture's.
+    pub(crate) fn acknowledged(&mut self, ack: u32, out: &mut impl FnMut(Piece<'_>)) {
+        self.release(self.unwrap(ack).1, out);
+    }
+
+    /// How many bytes beyond `ack` have been passed on; negative if the receiver has more than that. `None`
+    /// before the stream's start and after its end.
+    pub(crate) fn lead(&self, ack: u32) -> Option<i64> {
+        let (next, ack) = self.unwrap(ack);
+        self.next.filter(|_| !self.finished).map(|_| next - ack)
+    }
+
+    /// Whether the capture has a segment that starts at `seq` or later.
+    pub(crate) fn has_reached(&self, seq: u32) -> bool {
+        self.highest >= self.unwrap(seq).1
     }
 
     /// Stops waiting for what is missing.
@@ -97,13 +110,11 @@ impl Reassembly {
             out(Piece::Gap((at - *next) as u64));
             *next = at;
         }
-        if let Some(fresh @ [_, ..]) = run.data.get((*next - at) as usize..) {
-            out(Piece::Data(fresh));
-            *next += fresh.len() as i64;
-        }
+        let fresh = run.data.get((*next - at) as usize..).unwrap_or_default();
         let end = at + (run.data.len() + run.snapped) as i64;
         if end > *next {
-            out(Piece::Snapped((end - *next) as u64));
+            let cut = (end - *next) as u64 - fresh.len() as u64;
+            out(if cut == 0 { Piece::Data(fresh) } else { Piece::Snapped(fresh, cut) });
             *next = end;
         }
         if run.fin && end == *next {

@@ -72,12 +72,16 @@ pub(crate) struct Rules {
     sides: [Sender; 2],
     /// Everything so far has been seen, in order, so one direction can be judged by the other.
     complete: bool,
+    /// Something has been missed, perhaps before the startup frames.
+    doubted: bool,
 }
 
 #[derive(Debug, Default)]
 struct Sender {
     role: Option<Role>,
     fpdus: u64,
+    /// Its latest TCP segment acknowledges the peer's startup frame, and nothing after that.
+    heard_nothing: bool,
     /// The RTR types of which its first FPDU must be one.
     rtr: Option<RtrSet>,
     /// The peer's IRD.
@@ -96,6 +100,8 @@ struct Sender {
 
 #[derive(Clone, Copy, Debug)]
 struct Open {
+    /// Its last segment is sure to have been one.
+    sure: bool,
     control: u8,
     /// Where a segment that follows on would go.
     next: Target,
@@ -108,21 +114,22 @@ impl Rules {
         for (side, frame, other) in [(initiator, request, reply), (initiator.peer(), reply, request)] {
             // An initiator may raise its IRD to the Reply's ORD.
             let raised = reply.enhanced.filter(|_| side != initiator).map_or(0, |word| word.ord);
+            // The initiator is not to blame for a Reply that it could not obey.
+            let offered = request.enhanced.is_some_and(|word| word.peer_to_peer) && side == initiator;
+            let rtr = reply.enhanced.filter(|word| offered && word.peer_to_peer && word.rtr != RtrSet::NONE);
+            let for_rtr = u16::from(rtr.is_some_and(|word| word.rtr.contains(Rtr::Read)));
             self.sides[side as usize] = Sender {
                 role: Some(frame.sender),
-                rtr: reply
-                    .enhanced
-                    .filter(|word| word.peer_to_peer && side == initiator)
-                    .map(|word| word.rtr),
+                rtr: rtr.map(|word| word.rtr),
                 depth: other
                     .enhanced
-                    .map(|word| word.ird.max(raised))
+                    .map(|word| word.ird.max(raised).max(for_rtr))
                     .filter(|ird| *ird != Enhanced::UNNEGOTIATED),
                 msn: [Some(1); 4],
                 ..Sender::default()
             };
         }
-        self.complete = true;
+        self.complete = !self.doubted;
     }
 
     /// Some of `side`'s bytes were not seen, or cannot be trusted.
@@ -134,7 +141,21 @@ impl Rules {
 
     /// The order between the two directions is no longer known.
     pub(crate) fn doubt(&mut self) {
-        self.complete = false;
+        (self.complete, self.doubted) = (false, true);
+    }
+
+    /// `side`'s last FPDU may not have been one, so later ones are not judged by it.
+    pub(crate) fn distrust(&mut self, side: Side) {
+        let open = self.sides[side as usize].open;
+        self.lose(side);
+        let sender = &mut self.sides[side as usize];
+        sender.open = open.map(|open| open.map(|open| Open { sure: false, ..open }));
+        sender.terminated = false;
+    }
+
+    /// Says whether `side`, by its own acknowledgment, has received nothing since the peer's startup frame.
+    pub(crate) fn heard_nothing(&mut self, side: Side, nothing: bool) {
+        self.sides[side as usize].heard_nothing = nothing;
     }
 
     /// Checks a verified ULPDU. If it ends a message, returns that message's bytes and FPDUs.
@@ -142,7 +163,8 @@ impl Rules {
         let [client, server] = &mut self.sides;
         let (sender, peer) = if side == Side::Client { (client, server) } else { (server, client) };
         sender.fpdus += 1;
-        if self.complete && sender.role == Some(Role::Responder) && (sender.fpdus, peer.fpdus) == (1, 0) {
+        let unprompted = peer.fpdus == 0 || sender.heard_nothing;
+        if self.complete && sender.role == Some(Role::Responder) && sender.fpdus == 1 && unprompted {
             found.must(
                 "responder-first",
                 "RFC 5044 7.1.2",
@@ -240,6 +262,7 @@ impl Sender {
         // A Terminate may cut into any message.
         let open = self.open[usize::from(header.is_tagged())].take().filter(|_| opcode != Opcode::Terminate);
         match (open.map(|open| open.next), header.target) {
+            _ if open.is_some_and(|open| !open.sure) => {}
             (Some(Target::Tagged { stag: before, .. }), Target::Tagged { stag, .. })
                 if stag != before && len > 0 =>
             {
@@ -281,7 +304,7 @@ impl Sender {
         let (bytes, fpdus) = open.map_or((len as u64, 1), |open| (open.bytes + len as u64, open.fpdus + 1));
         if !header.last {
             self.open[usize::from(header.is_tagged())] =
-                Some(Open { control: header.ulp_control, next, bytes, fpdus });
+                Some(Open { sure: true, control: header.ulp_control, next, bytes, fpdus });
         }
         (bytes, fpdus)
     }

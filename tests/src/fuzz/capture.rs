@@ -17,7 +17,9 @@ pub fn capture(input: &[u8]) {
     });
     match summary {
         Ok(summary) => {
-            assert!(summary.fpdus == fpdus && (payload <= input.len() || input.starts_with(b"\x1f\x8b")))
+            let plain = matches!(input, [0xd4 | 0x4d | 0x34 | 0xa1 | 0x0a, ..]);
+            assert!(summary.fpdus == fpdus && (payload <= input.len() || !plain));
+            assert!(summary.unread.total() <= summary.frames);
         }
         Err(error) => assert!(!error.to_string().contains(char::is_control)),
     }

@@ -2,6 +2,7 @@
 
 mod check;
 mod commands;
+mod decode;
 mod flaws;
 mod fuzz;
 mod interrupts;

@@ -1,5 +1,9 @@
 //! The decoder, on one conversation captured in the many ways that people do.
 
+mod evidence;
+mod mirrors;
+mod traffic;
+
 use std::io::Write;
 
 use iwarp_capture::{Conversation, Item, Note, Side, decode};

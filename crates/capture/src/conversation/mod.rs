@@ -1,10 +1,13 @@
 //! Follows the two byte streams of one TCP connection through MPA.
 
+mod loss;
+
 use std::mem;
 
 use iwarp_mpa::{Decoder, FpduError, Negotiated, Role, StartupError, StartupFrame};
 
-use crate::hunt::{Hunt, Stray, guess, hunt, starts_plausibly};
+use crate::hunt::{Hunt, Stray, guess, hunt, is_real, looks_right, starts_plausibly};
+use crate::probation::Probation;
 use crate::rules::{Findings, Rules, check_reply, check_startup};
 use crate::{CrcStatus, Fpdu, Item, Note, Side, Violation};
 
@@ -17,6 +20,11 @@ const KEY_STEM: &[u8] = b"MPA ID Re";
 
 /// Gets each item with its sender and what it breaks.
 type Out<'a> = &'a mut dyn FnMut(Side, Item<'_>, &[Violation]);
+
+/// Whether `bytes` could be the start of a startup frame.
+pub(crate) fn could_open_mpa(bytes: &[u8]) -> bool {
+    !bytes.is_empty() && bytes.iter().zip(KEY_STEM).all(|(byte, key)| byte == key)
+}
 
 /// Explains one connection, given each side's bytes in order. It says nothing until it has seen MPA,
 /// which may start after other data (RFC 5044 7.1), and its memory is bounded.
@@ -34,8 +42,12 @@ struct Stream {
     mode: Mode,
     pending: Vec<u8>,
     frame: Option<StartupFrame>,
-    /// The framing comes from the startup frames, not from a guess.
-    certain: bool,
+    /// Set while the framing has been found by a search, and may be wrong.
+    probation: Option<Probation>,
+    /// The peer's Request was not sent at this stream's current place, so what comes next may not answer it.
+    crossed: bool,
+    /// Bytes to pass over: the rest of a frame that the snap length has cut.
+    discard: u64,
     /// Its markers have been found in the wrong places or byte order: whether little-endian.
     strays: Option<bool>,
     /// Losses to report together, once it is known that they matter: gaps, and snapped bytes.
@@ -71,18 +83,18 @@ impl Conversation {
     /// Takes the next bytes that `side` sent. `out` gets each item, its sender and what it breaks.
     pub fn feed(&mut self, side: Side, bytes: &[u8], mut out: impl FnMut(Side, Item<'_>, &[Violation])) {
         let stream = &mut self.streams[side as usize];
-        let could_be_key = bytes.iter().zip(KEY_STEM).all(|(byte, key)| byte == key);
         match stream.mode {
             Mode::Hunting(None, skipped)
                 if bytes.starts_with(KEY_STEM)
-                    || could_be_key && skipped == 0 && stream.pending.is_empty() =>
+                    || could_open_mpa(bytes) && skipped == 0 && stream.pending.is_empty() =>
             {
                 (stream.mode, stream.pending) = (Mode::Plain, Vec::new());
             }
             _ => {}
         }
         self.digest(side, bytes, false, &mut out);
-        if matches!(self.streams[side.peer() as usize], Stream { mode: Mode::Framed(_), certain: true, .. }) {
+        if matches!(self.streams[side.peer() as usize], Stream { mode: Mode::Framed(_), probation: None, .. })
+        {
             // What came early can be read now.
             self.digest(side.peer(), &[], false, &mut out);
         }
@@ -102,27 +114,18 @@ impl Conversation {
         }
     }
 
-    /// `len` of `side`'s bytes are missing here, because of the snap length or for another reason.
-    pub(crate) fn skip(&mut self, side: Side, len: u64, snapped: bool, out: Out<'_>) {
-        self.digest(side, &[], true, out);
-        self.rules.lose(side);
-        let stream = &mut self.streams[side as usize];
-        *if snapped { &mut stream.unreported.1 } else { &mut stream.unreported.0 } += len;
-        let left = mem::take(&mut stream.pending);
-        self.is_iwarp |= matches!(stream.mode, Mode::Plain) && left.starts_with(KEY_STEM);
-        let (mut decoder, skipped) = match mem::take(&mut stream.mode) {
-            Mode::Over => return stream.mode = Mode::Over,
-            Mode::Framed(decoder) => (Some(decoder).filter(|_| stream.certain), 0),
-            Mode::Hunting(decoder, skipped) => (decoder, skipped),
-            Mode::Plain | Mode::Early => (None, 0),
-        };
-        decoder.iter_mut().for_each(|decoder| decoder.advance(left.len() + len as usize));
-        stream.mode = Mode::Hunting(decoder, skipped + left.len() as u64);
-    }
-
-    /// One side has acknowledged bytes that the capture has not shown.
-    pub(crate) fn doubt(&mut self) {
-        self.rules.doubt();
+    /// `side`'s next bytes are in a TCP segment whose acknowledgment is `lead` bytes short of what the peer
+    /// has been seen to send.
+    pub(crate) fn acknowledges(&mut self, side: Side, lead: Option<i64>) {
+        if lead.is_some_and(|lead| lead < 0) {
+            self.rules.doubt();
+        }
+        if self.streams[side as usize].frame.is_none() {
+            self.streams[side.peer() as usize].crossed = lead.is_some_and(|lead| lead != 0);
+        }
+        let peer = &self.streams[side.peer() as usize];
+        let Mode::Framed(decoder) = &peer.mode else { return };
+        self.rules.heard_nothing(side, lead == Some(decoder.offset() as i64 + peer.pending.len() as i64));
     }
 
     pub(crate) fn is_iwarp(&self) -> bool {
@@ -134,6 +137,7 @@ impl Conversation {
     }
 
     fn digest(&mut self, side: Side, bytes: &[u8], last: bool, out: Out<'_>) {
+        let bytes = &bytes[self.streams[side as usize].pass_over(bytes.len() as u64) as usize..];
         let mut pending = mem::take(&mut self.streams[side as usize].pending);
         let direct = pending.is_empty();
         if !direct {
@@ -184,26 +188,16 @@ impl Conversation {
                 }
                 Hunt::Found(at, decoder) => {
                     let note = Note::Resynchronized(*skipped + at as u64, decoder.framing());
-                    (stream.certain, stream.mode) = (known.is_some(), Mode::Framed(decoder));
+                    (stream.probation, stream.mode) =
+                        (Some(Probation::new(known.is_some())), Mode::Framed(decoder));
                     self.rules.lose(side);
-                    if !mem::replace(&mut self.is_iwarp, true) {
-                        out(side, Item::Note(Note::MidStream), &[]);
-                    }
+                    self.recognize(side, out);
                     self.report_losses(side, out);
                     out(side, Item::Note(note), &[]);
                     Some(at)
                 }
             },
             Mode::Over => Some(bytes.len()),
-        }
-    }
-
-    fn report_losses(&mut self, side: Side, out: Out<'_>) {
-        let (gap, snapped) = mem::take(&mut self.streams[side as usize].unreported);
-        for (len, note) in [(gap, Note::Gap(gap)), (snapped, Note::Snapped(snapped))] {
-            if len > 0 && self.is_iwarp {
-                out(side, Item::Note(note), &[]);
-            }
         }
     }
 
@@ -219,6 +213,10 @@ impl Conversation {
             Ok(frame) => frame?,
             // Either side may talk before MPA starts, but not in answer to a Request.
             Err(StartupError::NotMpa(_)) if peer_role != Some(Role::Initiator) => return Some(bytes.len()),
+            Err(StartupError::NotMpa(_)) if self.streams[side as usize].crossed => {
+                self.streams[side as usize].mode = Mode::Hunting(None, 0);
+                return Some(0);
+            }
             Err(error) => {
                 let text = error.to_string().replace("the peer", "the sender");
                 found.must(
@@ -239,7 +237,10 @@ impl Conversation {
         stream.mode = Mode::Early;
         let ours = &*stream.frame.insert(frame);
         let (Some(theirs), Mode::Early) = (&other.frame, &other.mode) else {
-            if matches!(other.mode, Mode::Hunting(None, 0)) && role == Role::Initiator {
+            if matches!(other.mode, Mode::Hunting(None, 0))
+                && other.pending.is_empty()
+                && role == Role::Initiator
+            {
                 other.mode = Mode::Plain;
             }
             out(side, Item::Startup(ours), &found.0);
@@ -259,8 +260,8 @@ impl Conversation {
         out(side, Item::Negotiated { request, reply }, &[]);
         self.rules.start(initiator, request, reply);
         let framing = Negotiated::framing_only(ours, theirs);
-        (stream.mode, stream.certain) = (Mode::Framed(Decoder::new(framing.send)), true);
-        (other.mode, other.certain) = (Mode::Framed(Decoder::new(framing.receive)), true);
+        (stream.mode, stream.probation) = (Mode::Framed(Decoder::new(framing.send)), None);
+        (other.mode, other.probation) = (Mode::Framed(Decoder::new(framing.receive)), None);
         Some(len)
     }
 
@@ -273,24 +274,25 @@ impl Conversation {
         out: Out<'_>,
     ) -> Option<usize> {
         let stream = &mut self.streams[side as usize];
-        let verified =
-            |decoder: &Decoder| decoder.peek(bytes).map(|fpdu| (fpdu.verify_crc(), fpdu.verify_markers()));
-        let mut plausible = starts_plausibly(&decoder, bytes);
-        let mut verdict = verified(&decoder);
-        // A guess made on FPDUs without a marker in them may need correcting.
-        if !stream.certain
-            && (plausible == Some(false) || verdict.is_some_and(|verdict| verdict != (Ok(()), Ok(()))))
-        {
-            if let Some(better) =
-                guess(bytes, last)?.filter(|better| better.framing().crc >= decoder.framing().crc)
+        if let Some(probation) = stream.probation {
+            // A guess made on FPDUs without a marker in them may need correcting.
+            if !probation.known
+                && !looks_right(&decoder, bytes)?
+                && let Some(better) =
+                    guess(bytes, last)?.filter(|better| better.framing().crc >= decoder.framing().crc)
             {
-                (verdict, plausible, decoder) = (verified(&better), Some(true), better);
-            } else if plausible == Some(false) || verdict.is_some_and(|(_, markers)| markers.is_err()) {
-                stream.mode = Mode::Hunting(None, 1);
-                return Some(1);
+                (decoder, stream.probation) = (better, Some(Probation::new(false)));
+            }
+            if !is_real(&decoder, bytes, probation.knows_markers(), last)? {
+                let step = bytes.get(..if probation.known { 4 } else { 1 })?.len();
+                decoder.advance(step);
+                stream.mode = stream.hunting(decoder, step as u64);
+                return Some(step);
             }
         }
-        if stream.strays.is_some() || verdict.is_some_and(|(_, markers)| markers.is_err()) {
+        let verdict = decoder.peek(bytes).map(|fpdu| (fpdu.verify_crc(), fpdu.verify_markers()));
+        let bad_markers = verdict.is_some_and(|(_, markers)| markers.is_err());
+        if stream.strays.is_some() || bad_markers && stream.probation.is_none() {
             match Stray::read(bytes, stream.strays) {
                 Some(stray)
                     if stream.strays.is_some()
@@ -318,6 +320,13 @@ impl Conversation {
             found.must("marker-reserved", "RFC 5044 4.2", "reserved bits are set in a marker");
         }
         let sound = crc.is_ok() && markers.is_ok();
+        if let Some(probation) = &mut stream.probation
+            && sound
+            && probation.passes(&fpdu, decoder.framing(), fpdu.wire().len() == bytes.len())
+        {
+            stream.probation = None;
+        }
+        let sure = stream.probation.is_none() || decoder.framing().crc;
         if sound && fpdu.pad().iter().any(|byte| *byte != 0) {
             found.must("pad", "RFC 5044 4.1", "the pad is not zero");
         }
@@ -334,16 +343,21 @@ impl Conversation {
             Ok(()) if decoder.framing().crc => CrcStatus::Good,
             Ok(()) => CrcStatus::Off,
         };
-        out(side, Item::Fpdu(Fpdu { ulpdu, crc, message }), &found.0);
+        out(side, Item::Fpdu(Fpdu { ulpdu, crc, message }), if sure { &found.0 } else { &[] });
+        if !sure {
+            self.rules.distrust(side);
+            found.0.iter().for_each(|violation| out(side, Item::Note(Note::Unsure(violation.id)), &[]));
+        }
 
         // Unless the header looks right, the length field may be what is damaged.
-        let used = if sound || plausible == Some(true) { fpdu.wire().len() } else { 4 };
+        let used =
+            if sound || starts_plausibly(&decoder, bytes) == Some(true) { fpdu.wire().len() } else { 4 };
         decoder.advance(used);
         if !sound {
             self.rules.lose(side);
         }
         stream.mode =
-            if used == fpdu.wire().len() { Mode::Framed(decoder) } else { Mode::Hunting(Some(decoder), 4) };
+            if used == fpdu.wire().len() { Mode::Framed(decoder) } else { stream.hunting(decoder, 4) };
         Some(used)
     }
 
