@@ -9,6 +9,7 @@ mod fuzz;
 mod interrupt;
 mod perf;
 mod ping;
+mod proxy;
 mod run;
 mod share;
 mod target;
@@ -47,6 +48,8 @@ enum Command {
     Check(check::Args),
     /// Test how your own implementation stands up to damaged traffic
     Fuzz(fuzz::Args),
+    /// Sit between two endpoints, show what passes, and make faults
+    Proxy(proxy::Args),
     /// Explain a capture, and name every RFC violation in it
     Decode(decode::Args),
     /// Write the man pages and shell completions
@@ -63,6 +66,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Fuzz(args) => fuzz::run(&args),
+        Command::Proxy(args) => proxy::run(&args),
         Command::Decode(args) => decode::run(&args),
         Command::WriteShare(args) => share::run(&args),
     });

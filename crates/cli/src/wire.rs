@@ -66,13 +66,7 @@ impl Startup {
     }
 
     pub(crate) fn capture(&self) -> Result<Capture> {
-        let create = |path: &PathBuf| {
-            let writer = File::create(path).and_then(Writer::new);
-            writer
-                .map(|writer| (writer, path.clone()))
-                .with_context(|| format!("cannot write {}", path.display()))
-        };
-        Ok(Capture(self.pcap.as_ref().map(create).transpose()?))
+        Capture::create(self.pcap.as_ref())
     }
 }
 
@@ -138,6 +132,16 @@ impl Wire {
 pub(crate) struct Capture(Option<(Writer, PathBuf)>);
 
 impl Capture {
+    pub(crate) fn create(path: Option<&PathBuf>) -> Result<Self> {
+        let create = |path: &PathBuf| {
+            let writer = File::create(path).and_then(Writer::new);
+            writer
+                .map(|writer| (writer, path.clone()))
+                .with_context(|| format!("cannot write {}", path.display()))
+        };
+        Ok(Self(path.map(create).transpose()?))
+    }
+
     pub(crate) fn writer(&self) -> Option<Writer> {
         self.0.as_ref().map(|(writer, _)| writer.clone())
     }

@@ -7,6 +7,7 @@ mod flaws;
 mod fuzz;
 mod interrupts;
 mod lawful;
+mod proxy;
 mod relay;
 mod reports;
 
