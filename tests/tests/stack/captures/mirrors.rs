@@ -2,13 +2,14 @@
 
 use std::io::Write;
 
-use iwarp_capture::{Item, Reason, decode};
+use iwarp_capture::{Item, Reason, Side, decode};
+use iwarp_harness::Frame;
 use iwarp_mpa::Framing;
 use iwarp_tests::tunnels::{TUNNELS, Wrap, erspan_2, erspan_3_of_ip, ethernet, fragments, ipv4, udp};
 use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 
 use super::traffic::{Payload, Traffic};
-use super::{Packet, WRITES, pcap, plain, raw, read, usual};
+use super::{AT, Packet, WRITES, pcap, plain, raw, read, usual};
 
 fn frames(packets: &[Packet]) -> Vec<Vec<u8>> {
     raw(packets).iter().map(|ip| ethernet([8, 0], &[ip])).collect()
@@ -138,5 +139,31 @@ fn a_short_snap_length_still_shows_every_header() {
         if !markers {
             assert!(lines(&file(96, &frames[20..])).len() > whole.len() - 20, "a late start");
         }
+    }
+}
+
+#[test]
+fn damage_to_any_header_is_survived() {
+    for seed in 0..iwarp_tests::scaled(300, 10_000) as u64 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let (framing, wrap) =
+            (Framing { crc: rng.bool(), markers: rng.bool() }, rng.choice(TUNNELS).unwrap().1);
+        let mut traffic = Traffic::start(seed, framing, Payload::Random);
+        for side in [Side::Client, Side::Server].repeat(6) {
+            traffic.send(side, vec![Frame::write(AT, vec![0; rng.usize(..700)])]);
+        }
+        let mut frames: Vec<_> =
+            traffic.packets.iter().map(|packet| wrap(&ethernet([8, 0], &[&packet.ip()]))).collect();
+        for _ in 0..rng.usize(1..12) {
+            let frame = &mut frames[rng.usize(..traffic.packets.len())];
+            let at = rng.usize(..frame.len().min(160));
+            frame[at] = if rng.bool() { rng.u8(..) } else { frame[at] ^ 1 << rng.u8(..8) };
+        }
+        let file = file(if rng.bool() { 9999 } else { rng.usize(..300) }, &frames);
+        iwarp_tests::fuzz::capture(&file);
+        let mut packed = compress_to_vec(&file[..file.len().min(900)], CompressionLevel::Fastest);
+        let at = rng.usize(..packed.len());
+        packed[at] = rng.u8(..);
+        iwarp_tests::fuzz::capture(&packed);
     }
 }
