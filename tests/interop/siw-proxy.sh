@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The stock rping between two siw endpoints, through iwarp proxy and its faults. Both ends are in the guest.
-# The faults come after the first ping, and are of kinds that siw survives (docs/siw.md).
+# The faults that end a connection come after the first ping, and are of kinds that siw survives (docs/siw.md).
 # shellcheck source=tests/interop/lib.sh
 . "$(dirname "$0")/lib.sh"
 
@@ -8,17 +8,19 @@
 start() {
   on siw "rping -s -a $SIW_GUEST -p $port -S 1000" >server &
   listening siw
-  timeout 100 iwarp proxy --listen "$SIW_HOST:$port" --to "$SIW_GUEST:$port" -n 1 --no-port-mapper --pcap proxy.pcap "$@" >log &
+  # siw can overlook a first FPDU that comes right after its Reply.
+  timeout 100 iwarp proxy --listen "$SIW_HOST:$port" --to "$SIW_GUEST:$port" -n 1 --no-port-mapper --pcap proxy.pcap \
+    --fault delay=100ms@1 "$@" >log &
   proxy=$!
   listening ours
 }
 
 # logged PATTERN: waits until the proxy has printed it.
-logged() { timeout 60 sh -c 'until grep -Eq "$1" log; do sleep 0.05; done' _ "$1"; }
+logged() { timeout 60 sh -c "until grep -Eq '$1' log; do sleep 0.05; done"; }
 
 # pings COUNT: that many came back whole, and every fault acted.
 pings() {
-  wait $proxy
+  wait "$proxy"
   cat log client
   [ "$(grep -c '^ping data: rdma-ping-' client)" = "$1" ]
   fails grep 'never acted' log
@@ -31,7 +33,6 @@ survives() {
   client
   pings 3
 }
-check "no fault" survives
 check "delays both ways" survives --fault delay=50ms@4+ --fault delay=50ms@server:5+
 check "splits in the length, the header and the payload" survives -f split=1@4+ -f split=9@server:5+ -f split=500@5
 check "a stall" survives --fault stall=1@5
@@ -61,7 +62,12 @@ check "a wrong STag gets a Terminate" ends "client FPDU .*Terminate" --fault sta
 check "a doubled Read Response gets a Terminate" ends "server FPDU .*Terminate" --fault double@5
 check "a Terminate ends the connection" ends "server TCP (FIN|reset)" --fault terminate@4
 check "a reset ends the connection" ends "reset both ends" --fault reset@4
-check "a dropped Send leaves both ends waiting" ends "dropped it" --fault drop@4
+
+dropped() {
+  ends "dropped it" --fault drop@4
+  fails grep 'server FPDU 5' log
+}
+check "a dropped Send goes unanswered" dropped
 
 markers() {
   start --remove-markers
