@@ -66,8 +66,8 @@ impl Connection {
     /// An adapter does not hold a sender back: it terminates the connection if it has no receive posted. With
     /// such a peer, keep within the number of messages that its protocol allows.
     ///
-    /// A message over [`Builder::max_message`] is not sent. The error gives both sizes, and the connection
-    /// goes on.
+    /// A message over [`Builder::max_message`] is not sent. It gives [`Error::MessageTooLong`], and the
+    /// connection goes on.
     pub async fn send(&self, data: impl Into<Payload>) -> Result<(), Error> {
         self.send_with(data, SendOptions::new()).await
     }
@@ -77,8 +77,7 @@ impl Connection {
         let Payload(data) = data.into();
         let (len, limit) = (data.len(), self.driver().max_message);
         if len > limit {
-            let text = format!("a message of {len} bytes is over the limit of {limit} bytes");
-            return Err(std::io::Error::new(std::io::ErrorKind::InvalidInput, text).into());
+            return Err(Error::MessageTooLong { len, limit });
         }
         self.run(|id| options.request(id, data)).await.map(drop)
     }
@@ -128,8 +127,7 @@ impl Connection {
     pub async fn read(&self, from: RemoteAddress, len: usize) -> Result<Vec<u8>, Error> {
         let limit = self.driver().qp.pd().device().limits().message_len;
         if len > limit {
-            let text = format!("a message of {len} bytes is over the limit of {limit} bytes");
-            return Err(std::io::Error::new(std::io::ErrorKind::InvalidInput, text).into());
+            return Err(Error::MessageTooLong { len, limit });
         }
         // The buffer is made once there is room, so that Reads which wait take no memory.
         self.run(|id| SendRequest::read(id, vec![0; len], from)).await.map(Completion::into_data)
@@ -165,8 +163,8 @@ impl Connection {
     /// operations that are under way finish first. `Ok` means that the peer's stack has taken them all.
     ///
     /// iWARP has no half-close, so the peer can send no more either, but [`recv`](Self::recv) still gives
-    /// what it had sent. The close fails if it makes no progress for 60 s. Once this future has been polled,
-    /// the close goes on without it.
+    /// what it had sent. The close waits for a receiver that is behind, at either end, and fails if it makes no
+    /// progress for 60 s. Once this future has been polled, the close goes on without it.
     pub async fn shutdown(&self) -> Result<(), Error> {
         self.driver().qp.disconnect();
         self.closed().await
@@ -177,10 +175,10 @@ impl Connection {
         self.driver().qp.closed().await
     }
 
-    /// Ends the connection at once, with a Terminate if that cuts an operation off. The operations that are
+    /// Ends the connection at once with a Terminate, so that the peer sees an error. The operations that are
     /// under way fail with [`Error::Aborted`].
     pub fn terminate(&self) {
-        self.driver().qp.abort();
+        self.driver().qp.terminate();
     }
 
     /// The bytes that the peer's application gave as the connection opened.

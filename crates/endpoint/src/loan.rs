@@ -109,8 +109,10 @@ impl Loan {
     /// Ends the loan so that a peer which is late does no harm. Dropping a loan does the same, so a timeout
     /// needs no care.
     ///
-    /// A connection keeps the latest [64 MiB](crate::Builder::retired_bytes) of retired loans, and an older one
-    /// counts as revoked. Use [`revoke`](Self::revoke) for bytes that the peer must no longer see.
+    /// A loan that the peer may only write is freed at once, and later Writes to it are thrown away. Any
+    /// other stays readable, because made-up bytes would be worse than an error. A connection keeps the
+    /// latest [64 MiB](crate::Builder::retired_bytes) of those; an older one is freed, and then takes only
+    /// Writes. Use [`revoke`](Self::revoke) for bytes that the peer must no longer see.
     ///
     /// A connection remembers at least its latest 32,768 retired loans, and older ones count as revoked.
     /// That falls to 32 while the whole process remembers more than 524,288.
@@ -123,7 +125,8 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        if let Some(lent) = self.lent.take().filter(|lent| lent.region.is_valid())
+        if let Some(lent) =
+            self.lent.take().filter(|lent| lent.access != Access::LOCAL && lent.region.is_valid())
             && let Some(retired) = self.retired.upgrade()
         {
             retired.lock().add(lent);
@@ -153,7 +156,9 @@ impl Retired {
     }
 
     fn add(&mut self, lent: Lent) {
-        if lent.capacity <= self.max_bytes {
+        let is_readable =
+            lent.access.contains(Access::REMOTE_READ) || lent.access.contains(Access::REMOTE_ATOMIC);
+        if is_readable && lent.capacity <= self.max_bytes {
             self.whole_bytes += lent.capacity;
             self.whole.push_back((lent, Tally::new()));
         } else {
@@ -171,7 +176,8 @@ impl Retired {
     }
 
     fn hollow_out(&mut self, lent: Lent) {
-        let _ = lent.access;
+        drop(lent.region.discard_writes());
+        self.hollow.push_back((lent.region, Tally::new()));
     }
 }
 

@@ -285,7 +285,7 @@ impl Link {
 
     /// Terminates the connection, and gives the error for the application.
     fn refuse(&self, violation: Violation) -> Error {
-        self.parts.qp.abort();
+        self.parts.qp.terminate();
         io::Error::from(violation).into()
     }
 

@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use iwarp_endpoint::Access;
 use tokio::task::JoinSet;
@@ -34,6 +35,24 @@ fn a_slow_receiver_holds_the_sender_back_and_loses_nothing() {
             assert!(server.recv().await.unwrap().is_none());
             sender.await.unwrap().unwrap();
         }
+    });
+}
+
+#[test]
+fn a_receiver_may_pause_for_longer_than_the_peer_timeout() {
+    on_both_runtimes(async || {
+        let timeout = Duration::from_secs(1);
+        let (client, server) = pair_with(narrow().wire(|wire| wire.peer_timeout(Some(timeout)))).await;
+        let sender = tokio::spawn(async move {
+            for n in 0..20 {
+                client.send(pattern(n, 1 << 20)).await.unwrap();
+            }
+        });
+        tokio::time::sleep(2 * timeout).await;
+        for n in 0..20 {
+            assert!(server.recv().await.unwrap().unwrap() == pattern(n, 1 << 20));
+        }
+        sender.await.unwrap();
     });
 }
 

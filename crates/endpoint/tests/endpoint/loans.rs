@@ -32,6 +32,33 @@ fn a_call_that_times_out_survives_its_late_answer() {
 }
 
 #[test]
+fn late_writes_are_harmless_even_when_no_bytes_are_kept() {
+    on_both_runtimes(async || {
+        let (client, server) = pair_with(Builder::new().retired_bytes(0)).await;
+        let lend = |access| server.lend(vec![0; 50_000_000], access).unwrap().remote();
+        let both = Access::REMOTE_READ | Access::REMOTE_WRITE;
+        let retired: Vec<_> = [Access::REMOTE_WRITE, both].repeat(100).into_iter().map(lend).collect();
+        for at in retired {
+            client.write(pattern(0, 70_000), at + 40_000_000).await.unwrap();
+        }
+        assert_alive(&client, &server).await;
+    });
+}
+
+#[test]
+fn a_connection_forgets_its_oldest_retired_loans() {
+    on_both_runtimes(async || {
+        let (client, server) = pair().await;
+        let retire = |_| server.lend(vec![0], Access::REMOTE_WRITE).unwrap().remote();
+        let retired: Vec<_> = (0..=32_768).map(retire).collect();
+        client.write([1], retired[1]).await.unwrap();
+        assert_alive(&client, &server).await;
+        client.write([1], retired[0]).await.unwrap();
+        assert!(matches!(client.closed().await, Err(Error::Terminated(_))));
+    });
+}
+
+#[test]
 fn a_revoked_loan_terminates_a_late_peer() {
     on_both_runtimes(async || {
         let (client, server) = pair().await;

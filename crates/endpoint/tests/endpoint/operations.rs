@@ -124,6 +124,28 @@ fn a_send_over_the_limit_gives_both_sizes_and_harms_nothing() {
 }
 
 #[test]
+fn a_message_over_the_receivers_limit_ends_the_connection_with_both_sizes() {
+    on_both_runtimes(async || {
+        let listener = Listener::builder().max_message(1000).bind("127.0.0.1:0").await.unwrap();
+        let client = Connection::connect(listener.local_addr()).await.unwrap();
+        client.send(vec![0; 1234]).await.unwrap();
+        let text = listener.accept().await.unwrap().recv().await.unwrap_err().to_string().replace(',', "");
+        assert!(text.contains("1234") && text.contains("1000"), "{text}");
+        assert!(matches!(client.recv().await, Err(Error::Terminated(_))));
+    });
+}
+
+#[test]
+fn terminate_gives_the_peer_an_error_even_when_nothing_is_under_way() {
+    on_both_runtimes(async || {
+        let (client, server) = pair().await;
+        client.terminate();
+        assert!(matches!(server.recv().await, Err(Error::Terminated(_))));
+        assert!(matches!(client.recv().await, Err(Error::Aborted)));
+    });
+}
+
+#[test]
 fn a_refused_post_gives_its_place_back() {
     on_both_runtimes(async || {
         let (client, server) = pair().await;

@@ -122,7 +122,7 @@ fn a_false_notice_ends_the_stream_with_its_cause() {
             for notice in notices {
                 peer.connection.send(notice).await.unwrap();
             }
-            let _ = peer.connection.closed().await;
+            assert!(matches!(peer.connection.closed().await, Err(Error::Terminated(_))));
             let error = stream.read_to_end(&mut Vec::new()).await.unwrap_err();
             assert!(error.kind() == ErrorKind::InvalidData && error.to_string().contains(cause), "{error}");
             assert_eq!(stream.write(b"x").await.unwrap_err().kind(), ErrorKind::InvalidData);
