@@ -140,7 +140,7 @@ impl Link {
                     Poll::Ready(Ok(()))
                 }
                 Some(Error::Closed) => Poll::Ready(Ok(())),
-                Some(error) => Poll::Ready(Err(io_error(error.clone()))),
+                Some(error) => Poll::Ready(Err(error.clone().into())),
                 None => wait(&mut state.reader, cx),
             }
         })
@@ -153,7 +153,7 @@ impl Link {
                 let text = "the stream has been shut down for writing";
                 return Poll::Ready(Err(io::Error::new(io::ErrorKind::BrokenPipe, text)));
             } else if let Some(error) = &state.ending {
-                return Poll::Ready(Err(io_error(error.clone())));
+                return Poll::Ready(Err(error.clone().into()));
             } else if slices.iter().all(|slice| slice.is_empty()) {
                 return Poll::Ready(Ok(0));
             } else if room == 0 {
@@ -178,7 +178,7 @@ impl Link {
     /// Waits until TCP has all that was written.
     pub(super) fn poll_flush(&self, cx: &Context<'_>) -> Poll<io::Result<()>> {
         self.with_state(|state| match &state.loss {
-            Some(error) => Poll::Ready(Err(io_error(error.clone()))),
+            Some(error) => Poll::Ready(Err(error.clone().into())),
             None if state.outstanding == 0 => Poll::Ready(Ok(())),
             None => wait(&mut state.writer, cx),
         })
@@ -198,7 +198,7 @@ impl Link {
             self.pump(state);
             match &state.ending {
                 None | Some(Error::Closed) => Poll::Ready(Ok(())),
-                Some(error) => Poll::Ready(Err(io_error(error.clone()))),
+                Some(error) => Poll::Ready(Err(error.clone().into())),
             }
         })
     }
@@ -396,16 +396,4 @@ impl From<Violation> for io::Error {
     fn from(violation: Violation) -> Self {
         Self::new(io::ErrorKind::InvalidData, violation)
     }
-}
-
-pub(super) fn io_error(error: Error) -> io::Error {
-    let kind = match &error {
-        Error::Io(error) => error.kind(),
-        Error::Closed => io::ErrorKind::BrokenPipe,
-        Error::ConnectionRefused | Error::Rejected(_) => io::ErrorKind::ConnectionRefused,
-        Error::TimedOut(_) => io::ErrorKind::TimedOut,
-        Error::InvalidArgument(_) => io::ErrorKind::InvalidInput,
-        _ => io::ErrorKind::ConnectionReset,
-    };
-    io::Error::new(kind, error)
 }

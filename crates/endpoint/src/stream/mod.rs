@@ -15,7 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::ToSocketAddrs;
 use tokio::task::coop;
 
-use self::link::{Link, Parts, io_error};
+use self::link::{Link, Parts};
 use self::protocol::{Hello, SLOTS};
 use crate::acceptor::Acceptor;
 use crate::builder::{default_wire, resolve};
@@ -172,7 +172,7 @@ impl StreamListener {
     /// The next client. It fails only once the listener's runtime has stopped. Dropping the future loses no
     /// client.
     pub async fn accept(&self) -> io::Result<Stream> {
-        self.0.next().await.map_err(io_error)
+        Ok(self.0.next().await?)
     }
 }
 
@@ -226,24 +226,18 @@ impl StreamBuilder {
 
     /// Connects to the first of `address`es that answers. Dropping the future abandons the attempt.
     pub async fn connect(&self, address: impl ToSocketAddrs) -> io::Result<Stream> {
-        let connect = async {
-            let addresses = resolve(address).await?;
-            let parts = self.parts(&self.open_device()?)?;
-            let connecting = parts.qp.connect(&addresses[..], &self.wire_for(&parts));
-            let peer = Hello::parse(&connecting.await?.private_data).map_err(io::Error::from)?;
-            Stream::new(parts, &peer)
-        };
-        connect.await.map_err(io_error)
+        let addresses = resolve(address).await?;
+        let parts = self.parts(&self.open_device()?)?;
+        let connecting = parts.qp.connect(&addresses[..], &self.wire_for(&parts));
+        let peer = Hello::parse(&connecting.await?.private_data)?;
+        Ok(Stream::new(parts, &peer)?)
     }
 
     /// Listens on the first of `address`es that can be bound.
     pub async fn bind(&self, address: impl ToSocketAddrs) -> io::Result<StreamListener> {
-        let bind = async {
-            let (addresses, device, settings) = (resolve(address).await?, self.open_device()?, self.clone());
-            let listener = device.listen(&addresses[..], &self.wire)?;
-            Ok(StreamListener(Acceptor::start(listener, move |request| settings.accept(&device, request))))
-        };
-        bind.await.map_err(io_error)
+        let (addresses, device, settings) = (resolve(address).await?, self.open_device()?, self.clone());
+        let listener = device.listen(&addresses[..], &self.wire)?;
+        Ok(StreamListener(Acceptor::start(listener, move |request| settings.accept(&device, request))))
     }
 
     fn accept(&self, device: &Device, request: ConnectRequest) -> Result<Stream, Error> {
