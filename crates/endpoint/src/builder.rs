@@ -62,7 +62,8 @@ impl Builder {
     /// Changes the settings of MPA and TCP, such as CRCs, read depths and timeouts.
     ///
     /// `change` starts from the defaults of [`ConnectionOptions`], except that `receive_wait` is unlimited,
-    /// which is what holds a fast sender back, and `close_timeout` is 60 s.
+    /// which is what holds a fast sender back, and `close_timeout` is 60 s. The latter bounds how long a
+    /// closing connection waits for a receiver that takes nothing, before it fails.
     pub fn wire(mut self, change: impl FnOnce(ConnectionOptions) -> ConnectionOptions) -> Self {
         self.wire = change(self.wire);
         self

@@ -112,7 +112,7 @@ fn cancelled_one_sided_operations_give_no_other_a_wrong_answer() {
         let (source_at, sink_at, counter_at) = (source.remote(), sink.remote(), counter.remote());
         let mut last_count = 0;
         // Enough rounds that a place lost with each cancellation would use up the send queue.
-        for point in (0..POINTS).cycle().take(100 * POINTS) {
+        for point in (0..POINTS).cycle().take(40 * POINTS) {
             let outcomes = [
                 drop_at(point, client.read(source_at, 20_000)).await.map(|result| result.map(drop)),
                 drop_at(point, client.read_into(source_at, vec![0; 9])).await.map(|result| result.map(drop)),

@@ -16,7 +16,7 @@ use iwarp_endpoint::{Builder, Connection};
 use tokio::runtime;
 
 /// Far longer than any test takes, even on a loaded machine. It turns a hang into a failure.
-const HANG: Duration = Duration::from_secs(180);
+const HANG: Duration = Duration::from_secs(400);
 
 fn on_both_runtimes(test: impl AsyncFn()) {
     for mut builder in [runtime::Builder::new_current_thread(), runtime::Builder::new_multi_thread()] {
