@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # iwarp check against Linux siw: the cases that fail must be exactly those of siw-expected.txt.
-# Set KEEP to a folder to keep the results and the captures.
+# Set KEEP to a folder to keep the results and the captures. With IWARP_LONG set it shows instead that
+# siw outlives 20 runs with no flags.
 # shellcheck source=tests/interop/lib.sh
 . "$(dirname "$0")/lib.sh"
 
@@ -9,13 +10,11 @@ listed() { awk -v end="$1" -v mark="$2" '$1 == mark && $3 ~ end { print $2 }' "$
 
 # as_expected FAR-END ARGUMENTS...
 as_expected() {
-  local far_end=$1 results=${KEEP:-.}/$1.json crashes id result
+  local far_end=$1 results=${KEEP:-.}/$1.json id result
   shift
-  # With an RTR, any error in a connection's first moment can crash the guest.
-  run() { iwarp check --json --timeout 3 --rtr none "$@" || [ $? = 1 ]; }
-  mapfile -t crashes < <(listed "$far_end" crashes)
-  run "$@" --pcap "${results%json}pcap" "${crashes[@]/#/--exclude=}" >"$results"
-  jq -e '[.cases[].reason // "" | select(contains("died"))] == [] and .passed > 70' "$results"
+  run() { iwarp check --json --timeout 3 "$@" || [ $? = 1 ]; }
+  run "$@" --pcap "${results%json}pcap" --html "${results%json}html" >"$results"
+  jq -e '.complete and .passed > 70' "$results"
   jq -r '.cases[] | select(.result == "fail") | .id' "$results" | sort | comm -23 - <(listed "$far_end" sometimes) >failed
   # siw has races, so a surprise counts only if it recurs.
   for id in $(listed "$far_end" fails | comm -3 - failed); do
@@ -28,21 +27,37 @@ as_expected() {
   done
 }
 
-# server FAR-END 'COMMAND'. Some cases close siw's listener under a program that lives on.
+# server FAR-END 'COMMAND'
 server() {
-  guest "until [ -e /run/stop-$port ]; do
-           ss -Hltn sport = :$port | grep -q . || { pkill -x $1; $2 & sleep 1; }; sleep 1
-         done; pkill -x $1" >/dev/null &
+  guest "$2" >/dev/null &
   listening siw
   as_expected "$1" "$SIW_GUEST:$port"
 }
+# With iwpmd running, each connection would take 10 s if we did not answer its queries.
 client() {
-  guest "until [ -e /run/stop-$port ]; do timeout 5 rping -c -a $SIW_HOST -p $port; done" >/dev/null &
+  guest 'iwpmd && until ss -Huln sport = :3935 | grep -q .; do sleep 0.1; done'
+  guest "until [ -e /run/stop ]; do timeout 5 rping -c -a $SIW_HOST -p $port; done" >/dev/null &
   as_expected client --listen "$SIW_HOST:$port"
 }
 
+# One rping, which nothing restarts, must serve every run to its end.
+outlives() {
+  guest "rping -s -P -a $SIW_GUEST -p $port" >/dev/null &
+  listening siw
+  for _ in $(seq 20); do
+    iwarp check "$SIW_GUEST:$port" >report || [ $? = 1 ]
+    tail -n 1 report
+    fails grep -E 'INCOMPLETE|peer that died' report
+  done
+}
+
+if [ -n "${IWARP_LONG:-}" ]; then
+  # `run` boots the lab again after a crash, which here is the very failure.
+  mkdir "$BIN/siw-check-has-begun" || { echo "FAIL  siw did not outlive iwarp check"; exit 1; }
+  check "siw outlives 20 runs" outlives
+  exit
+fi
 check "rping -s -P" server rping "rping -s -P -a $SIW_GUEST -p $((port + 1))"
-guest "touch /run/stop-$port"
 check "the agent" server agent "$BIN/agent $SIW_GUEST $((port + 1))"
-guest "touch /run/stop-$port"
 check "rping -c" client
+guest "touch /run/stop"
