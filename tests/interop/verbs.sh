@@ -74,6 +74,13 @@ valgrind="valgrind -q --error-exitcode=9 --leak-check=full --show-leak-kinds=def
 check "a C client under valgrind" both "operations server 127.0.0.1 PORT all" "$valgrind operations client 127.0.0.1 PORT all" passed
 check "the features under valgrind" prints "$valgrind features" passed
 
+for how in exit _exit destroy,_exit disconnect,destroy,exit; do
+  check "completed Sends arrive after $how" prints "leaving $how" passed
+done
+check "destroying does not wait for a stopped peer" prints "leaving stopped" passed
+check "a loss at the close is reported" prints "leaving loss" passed
+check "50,000 asynchronous events all arrive" prints "leaving events" passed
+
 refuses() {
   fails on ours "$1" 2>error
   grep "^iwarp: .*$2" error
