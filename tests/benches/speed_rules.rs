@@ -6,12 +6,10 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use iwarp_tests::endpoint::{Endpoint, defaults};
-use rnic_sim::{
-    Buffer, Completion, Device, MemoryRegion, RecvRequest, RemoteAddress, SendRequest, SpeedRule,
-};
+use rnic_sim::{Completion, Device, MemoryRegion, RecvRequest, RemoteAddress, SendRequest, SpeedRule};
 
-const ROUNDS: usize = 11;
-const ROUND_TIME: Duration = Duration::from_millis(150);
+const ROUNDS: usize = 31;
+const ROUND_TIME: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug)]
 enum Waiting {
@@ -21,19 +19,20 @@ enum Waiting {
 
 #[derive(Clone, Copy, Debug)]
 enum Work {
-    /// Sends of 64 bytes, back and forth.
-    PingPong(Waiting),
+    /// Sends of this length, back and forth.
+    PingPong(usize, Waiting),
     /// Writes of this length, this many at a time, to a target that polls.
     Writes { len: usize, depth: usize },
 }
 
-const ROWS: [(SpeedRule, Work); 8] = [
-    (SpeedRule::StandBy, Work::PingPong(Waiting::Polling)),
-    (SpeedRule::HotQueuePair, Work::PingPong(Waiting::Polling)),
-    (SpeedRule::DirectWatch, Work::PingPong(Waiting::Awaiting)),
+const ROWS: [(SpeedRule, Work); 9] = [
+    (SpeedRule::StandBy, Work::PingPong(64, Waiting::Polling)),
+    (SpeedRule::HotQueuePair, Work::PingPong(64, Waiting::Polling)),
+    (SpeedRule::DirectWatch, Work::PingPong(64, Waiting::Awaiting)),
     (SpeedRule::DeferredBursts, Work::Writes { len: 64, depth: 128 }),
     (SpeedRule::Moderation, Work::Writes { len: 1 << 20, depth: 16 }),
     (SpeedRule::LongTurns, Work::Writes { len: 1 << 20, depth: 16 }),
+    (SpeedRule::SteadyMss, Work::PingPong(4096, Waiting::Polling)),
     (SpeedRule::PromptAcks, Work::Writes { len: 1 << 20, depth: 16 }),
     (SpeedRule::WideWindow, Work::Writes { len: 1 << 20, depth: 16 }),
 ];
@@ -47,7 +46,7 @@ struct End {
 impl End {
     fn new(off: Option<SpeedRule>, work: Work) -> Self {
         let (waiting, len) = match work {
-            Work::PingPong(waiting) => (waiting, 64),
+            Work::PingPong(len, waiting) => (waiting, len),
             Work::Writes { len, .. } => (Waiting::Polling, len),
         };
         let device = off.into_iter().fold(Device::builder(), |device, rule| device.without(rule));
@@ -64,7 +63,7 @@ impl End {
     }
 
     fn ping(&self) {
-        self.endpoint.post(SendRequest::send(0, Buffer::inline(&[0; 64])).unsignaled());
+        self.endpoint.post(SendRequest::send(0, self.region.slice(..).unwrap()).unsignaled());
     }
 
     async fn next(&self) -> Completion {

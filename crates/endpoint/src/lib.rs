@@ -70,7 +70,7 @@ pub use self::loan::Loan;
 pub use self::message::{Message, Payload, SendOptions};
 pub use self::stream::{Stream, StreamBuilder, StreamListener};
 
-/// `cargo test` compiles and runs the programs in the repository's README and guide.
+/// `cargo test` compiles and runs the programs in the repository's README, guide and API page.
 #[cfg(doctest)]
 mod pages {
     #[doc = include_str!("../../../README.md")]
@@ -78,4 +78,7 @@ mod pages {
 
     #[doc = include_str!("../../../docs/guide.md")]
     struct Guide;
+
+    #[doc = include_str!("../../../docs/api.md")]
+    struct Api;
 }

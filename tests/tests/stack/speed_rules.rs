@@ -160,15 +160,23 @@ fn send_many(client: &Endpoint, server: &Endpoint) {
     server.round_trip();
 }
 
+/// The server sends messages that are too long to go without a look at the MSS.
+fn send_pages(client: &Endpoint, server: &Endpoint) {
+    let region = client.region(4096);
+    server.run(SendRequest::write(0, vec![0; 4096], region.remote()));
+    server.round_trip();
+}
+
 #[test]
 fn each_rule_applies_to_the_work_that_it_is_for_unless_it_is_switched_off() {
-    let rules: [(SpeedRule, Settings, Work); 8] = [
+    let rules: [(SpeedRule, Settings, Work); 9] = [
         (SpeedRule::StandBy, Device::builder, poll_for_a_message),
         (SpeedRule::HotQueuePair, Device::builder, poll_for_a_message),
         (SpeedRule::DirectWatch, Device::builder, await_a_message),
         (SpeedRule::DeferredBursts, timeless, send_many),
         (SpeedRule::Moderation, Device::builder, poll_for_bulk),
         (SpeedRule::LongTurns, Device::builder, send_many),
+        (SpeedRule::SteadyMss, Device::builder, send_pages),
         (SpeedRule::PromptAcks, Device::builder, take_bulk),
         (SpeedRule::WideWindow, timeless, take_bulk),
     ];

@@ -5,5 +5,6 @@ pub(crate) mod duty;
 pub(crate) mod flow;
 pub(crate) mod hot;
 pub(crate) mod moderation;
+pub(crate) mod mss;
 pub(crate) mod rules;
 pub(crate) mod turn;

@@ -24,6 +24,8 @@ pub enum SpeedRule {
     Moderation,
     /// A queue pair that had the thread to itself was allowed a long turn at sending.
     LongTurns,
+    /// A connection's MSS was found steady, so that TCP is asked for it less often.
+    SteadyMss,
     /// A one-way flow stopped delaying its ACKs.
     PromptAcks,
     /// A fast one-way flow got a wider receive window.

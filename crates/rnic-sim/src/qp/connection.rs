@@ -6,12 +6,12 @@ use iwarp_rdmap::Stream;
 
 use super::host::Host;
 use super::liveness::Liveness;
-use super::port::Port;
+use super::port::{Port, Tuner};
 use super::status::QpCounters;
 use super::worker;
 use crate::link::carrier::Link;
 use crate::policy::burst::{Burst, UNDELAYED_POSTS, Verdict};
-use crate::policy::flow::{BULK_BYTES, Inflow};
+use crate::policy::flow::BULK_BYTES;
 use crate::policy::hot::Watcher;
 use crate::sys::epoll::Readiness;
 use crate::types::error::{Error, Stage};
@@ -30,7 +30,7 @@ pub(crate) struct Connection {
     /// The stream has been told that the peer has hung up, which epoll would go on reporting.
     has_hung_up: bool,
     pub(super) burst: Burst,
-    inflow: Inflow,
+    tuner: Tuner,
     liveness: Liveness,
     /// When to see whether the stream has been idle, and its byte count at the last look.
     idle_check: Option<(Instant, u64)>,
@@ -47,7 +47,7 @@ impl Connection {
             watcher: Watcher::Epoll,
             has_hung_up: false,
             burst: Burst::default(),
-            inflow: Inflow::default(),
+            tuner: Tuner::default(),
             liveness: Liveness::new(peer_timeout),
             idle_check: None,
             lost_bytes: 0,
@@ -58,7 +58,7 @@ impl Connection {
     #[inline]
     pub(super) fn receive(&mut self, host: &mut Host<'_>) -> bool {
         let before = self.stream.counters().1.bytes;
-        let mut port = Port { link: &mut self.link, inflow: &mut self.inflow, policy: host.policy() };
+        let mut port = Port { link: &mut self.link, tuner: &mut self.tuner, policy: host.policy() };
         let bytes = worker::with(|worker| {
             self.stream.receive(host, &mut port, &mut worker.scratch).then(|| {
                 let bytes = self.stream.counters().1.bytes - before;
@@ -87,7 +87,7 @@ impl Connection {
         if self.stream.unanswered() == 0 {
             host.parts.reactor.moderator.sent();
         }
-        let mut port = Port { link: &mut self.link, inflow: &mut self.inflow, policy: host.policy() };
+        let mut port = Port { link: &mut self.link, tuner: &mut self.tuner, policy: host.policy() };
         worker::with(|worker| {
             let budget = worker.streak.next_budget(port.policy, host.parts.id, self.stream.is_blocked());
             self.stream.transmit(host, &mut port, &mut worker.scratch, budget);

@@ -6,11 +6,19 @@ use iwarp_rdmap::{Span, SpanMut, Transport};
 
 use crate::link::carrier::Link;
 use crate::policy::flow::{BULK_BYTES, Inflow, WIDE_WINDOW};
+use crate::policy::mss::MssCache;
 use crate::policy::rules::Policy;
+
+/// What those rules remember of a link.
+#[derive(Default)]
+pub(super) struct Tuner {
+    inflow: Inflow,
+    mss: MssCache,
+}
 
 pub(super) struct Port<'a> {
     pub(super) link: &'a mut Link,
-    pub(super) inflow: &'a mut Inflow,
+    pub(super) tuner: &'a mut Tuner,
     pub(super) policy: &'a Policy,
 }
 
@@ -19,7 +27,7 @@ impl Transport for Port<'_> {
     fn read_spans(&mut self, into: &mut [SpanMut<'_>]) -> io::Result<usize> {
         let len = self.link.read(into)?;
         if len >= BULK_BYTES {
-            let tuning = self.inflow.read_bulk(self.policy);
+            let tuning = self.tuner.inflow.read_bulk(self.policy);
             if tuning.ack_promptly {
                 self.link.ack_promptly();
             }
@@ -32,7 +40,7 @@ impl Transport for Port<'_> {
 
     #[inline]
     fn write_spans(&mut self, from: &[Span<'_>]) -> io::Result<usize> {
-        self.link.write(from).inspect(|_| self.inflow.wrote())
+        self.link.write(from).inspect(|_| self.tuner.inflow.wrote())
     }
 
     fn shutdown(&mut self) {
@@ -40,7 +48,7 @@ impl Transport for Port<'_> {
     }
 
     fn mss(&mut self) -> usize {
-        self.link.mss()
+        self.tuner.mss.get(self.policy, || self.link.mss())
     }
 
     // The trait requires the slice forms, but a stream calls only the span forms.
