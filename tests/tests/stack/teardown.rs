@@ -172,7 +172,8 @@ fn an_abort_that_cuts_off_a_request_is_no_clean_close() {
 
 #[test]
 fn a_send_that_waits_for_a_receive_does_not_hide_a_reset() {
-    let (server, mut peer) = Endpoint::accepting(&defaults().receive_wait(Duration::MAX), &Config::default());
+    let options = defaults().receive_wait(Duration::MAX).close_timeout(Duration::from_millis(50));
+    let (server, mut peer) = Endpoint::accepting(&options, &Config::default());
     let before = server.qp.counters().received.bytes;
     let _ = peer.send(Frame::send("waiting"));
     iwarp_tests::process::eventually(|| server.qp.counters().received.bytes > before);
