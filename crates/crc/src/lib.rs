@@ -5,6 +5,8 @@
 #![deny(unsafe_code)]
 
 #[cfg(all(feature = "crc-fast", target_arch = "x86_64"))]
+mod cursor;
+#[cfg(all(feature = "crc-fast", target_arch = "x86_64"))]
 mod x86;
 
 use iwarp_span::Span;
@@ -28,7 +30,8 @@ pub fn append(crc: u32, bytes: &[u8]) -> u32 {
 }
 
 /// Like [`append`], for memory that may be raw.
-#[inline]
+// A span is three words, so a call would pass it through memory, which costs more than a short CRC.
+#[inline(always)]
 pub fn append_span(crc: u32, bytes: Span<'_>) -> u32 {
     #[cfg(all(feature = "crc-fast", target_arch = "x86_64"))]
     if let Some(kernel) = x86::Kernel::fastest() {
@@ -45,7 +48,7 @@ pub fn append_and_copy(crc: u32, bytes: &[u8], out: &mut Vec<u8>) -> u32 {
 
 /// Like [`append_and_copy`], for memory that may be raw. The CRC is that of the copy, even if a program is
 /// changing the original.
-#[inline]
+#[inline(always)]
 pub fn append_and_copy_span(crc: u32, bytes: Span<'_>, out: &mut Vec<u8>) -> u32 {
     #[cfg(all(feature = "crc-fast", target_arch = "x86_64"))]
     let (crc, bytes) =
@@ -54,12 +57,17 @@ pub fn append_and_copy_span(crc: u32, bytes: Span<'_>, out: &mut Vec<u8>) -> u32
     append(crc, &out[out.len() - bytes.len()..])
 }
 
+#[inline(always)]
+fn portable_span(crc: u32, bytes: Span<'_>) -> u32 {
+    match bytes.as_slice() {
+        Some(bytes) => portable(crc, bytes),
+        None => portable_by_copy(crc, bytes),
+    }
+}
+
 /// The portable code takes slices, so raw memory goes through a buffer that fits the first-level cache.
 #[inline(never)]
-fn portable_span(mut crc: u32, mut bytes: Span<'_>) -> u32 {
-    if let Some(bytes) = bytes.as_slice() {
-        return portable(crc, bytes);
-    }
+fn portable_by_copy(mut crc: u32, mut bytes: Span<'_>) -> u32 {
     let mut buffer = [0; BOUNCE_LEN];
     while let Some(piece) = bytes.split_off(bytes.len().clamp(1, BOUNCE_LEN)) {
         let copy = &mut buffer[..piece.len()];
@@ -70,6 +78,7 @@ fn portable_span(mut crc: u32, mut bytes: Span<'_>) -> u32 {
 }
 
 /// Both crates choose the processor's CRC instructions at run time, on x86-64 and on AArch64.
+#[inline(never)]
 fn portable(crc: u32, bytes: &[u8]) -> u32 {
     #[cfg(feature = "crc-fast")]
     if crc == 0 {

@@ -3,8 +3,6 @@
 //!
 //! A CRC is linear, so a 64-byte line may be replaced by zeros once a multiplication has moved it onto a
 //! later line. What is left in the end goes through the `crc32` instruction.
-//!
-//! The input is a [`Span`], so no reference to it is made. A "line" is a span of exactly 64 bytes.
 #![allow(unsafe_code)]
 
 use std::arch::asm;
@@ -12,6 +10,8 @@ use std::arch::x86_64::*;
 use std::sync::OnceLock;
 
 use iwarp_span::Span;
+
+use crate::cursor::{Chunk, Cursor};
 
 /// The polynomial, lowest power in the highest bit.
 const POLYNOMIAL: u32 = 0x82f6_3b78;
@@ -25,8 +25,10 @@ const LONG: usize = 4096;
 /// A stripe has this many lines for the multiplier, then half as many for `crc32`, then one to take their CRC.
 const STEPS: usize = 8;
 const STRIPE: usize = STEPS + STEPS / 2 + 1;
+/// The bytes of one stripe for each lane.
+const BLOCK: usize = LANES * STRIPE * LINE;
 
-type Line = [u8; LINE];
+type Line<'a> = Chunk<'a, LINE>;
 
 /// Proof that the processor has the instructions.
 #[derive(Clone, Copy, Debug)]
@@ -56,8 +58,15 @@ impl Kernel {
         *CHOICE.get_or_init(|| Self::all().last())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn append(self, crc: u32, bytes: Span<'_>) -> u32 {
+        if self.0 == Multiplier::Sse
+            && let Some(bytes) = bytes.as_slice().filter(|bytes| bytes.len() >= LONG)
+        {
+            // `crc-fast` has the same instructions, and here its slow finish no longer counts.
+            return crate::portable(crc, bytes);
+        }
+        let bytes = Cursor::from(bytes);
         if bytes.len() >= LANES * LINE {
             return self.append_lines(crc, bytes);
         }
@@ -66,20 +75,11 @@ impl Kernel {
     }
 
     #[inline(never)]
-    fn append_lines(self, crc: u32, bytes: Span<'_>) -> u32 {
+    fn append_lines(self, crc: u32, mut bytes: Cursor<'_>) -> u32 {
         let long = bytes.len() >= LONG;
-        if long
-            && self.0 == Multiplier::Sse
-            && let Some(bytes) = bytes.as_slice()
-        {
-            // `crc-fast` has the same instructions, and here its slow finish no longer counts.
-            return crate::portable(crc, bytes);
-        }
-        let unaligned = if long { bytes.as_ptr().addr().wrapping_neg() % LINE } else { 0 };
-        let (head, mut bytes) = (bytes.slice(..unaligned), bytes.slice(unaligned..));
         // SAFETY: `self` exists, so `all` found the features of the functions that it chooses.
         !unsafe {
-            let mut state = if head.is_empty() { !crc } else { by_bytes(!crc, head) };
+            let mut state = if long { by_bytes(!crc, bytes.take_unaligned(LINE)) } else { !crc };
             if long && self.0 == Multiplier::Avx512 {
                 (state, bytes) = by_stripes(state, bytes);
             }
@@ -96,7 +96,7 @@ impl Kernel {
     #[inline]
     pub(crate) fn start_copy<'a>(self, crc: u32, bytes: Span<'a>, out: &mut Vec<u8>) -> (u32, Span<'a>) {
         out.reserve(bytes.len());
-        let mut end = out.spare_capacity_mut().as_mut_ptr().cast::<Line>();
+        let mut end = out.spare_capacity_mut().as_mut_ptr().cast::<[u8; LINE]>();
         let mut room = move || {
             prefetch(end.cast(), PREFETCH_AHEAD);
             let next = end.wrapping_add(1);
@@ -106,26 +106,27 @@ impl Kernel {
         // before `rest`. Each is stored once, before it is read.
         unsafe {
             let (state, rest) = match self.0 {
-                Multiplier::Sse => sse(!crc, bytes, move |line| {
+                Multiplier::Sse => sse(!crc, bytes.into(), move |line| {
                     let copy = room();
-                    copy.write(line.array(0));
-                    (&*opaque(copy)).as_slice().into()
+                    copy.write(line.read());
+                    (&*opaque(copy)).into()
                 }),
                 Multiplier::Avx2 => return (crc, bytes),
                 Multiplier::Avx512 => {
-                    avx512(!crc, bytes, move |line| room().cast::<__m512i>().write_unaligned(line))
+                    avx512(!crc, bytes.into(), move |line| room().cast::<__m512i>().write_unaligned(line))
                 }
             };
-            out.set_len(out.len() + bytes.len() - rest.len());
-            (!state, rest)
+            let copied = bytes.len() - rest.len();
+            out.set_len(out.len() + copied);
+            (!state, bytes.slice(copied..))
         }
     }
 }
 
 /// Hands each line that it takes to `store`.
 #[target_feature(enable = "avx512f,vpclmulqdq")]
-fn avx512<'a>(state: u32, bytes: Span<'a>, mut store: impl FnMut(__m512i)) -> (u32, Span<'a>) {
-    let lift = |state: u32, line: Span<'a>| {
+fn avx512<'a>(state: u32, bytes: Cursor<'a>, mut store: impl FnMut(__m512i)) -> (u32, Cursor<'a>) {
+    let lift = |state: u32, line: Line<'a>| {
         prefetch(line.as_ptr(), PREFETCH_AHEAD);
         let vector = settled(load(line));
         store(vector);
@@ -137,15 +138,15 @@ fn avx512<'a>(state: u32, bytes: Span<'a>, mut store: impl FnMut(__m512i)) -> (u
 /// Gives `crc32` a third of the lines, a stripe to each lane. AMD's multiplier holds up the decoder, so
 /// this pays only if the two kinds of instruction take turns closely.
 #[target_feature(enable = "avx512f,vpclmulqdq")]
-fn by_stripes(state: u32, mut bytes: Span<'_>) -> (u32, Span<'_>) {
-    let Some(first) = bytes.split_off(LINE) else { return (state, bytes) };
+fn by_stripes(state: u32, mut bytes: Cursor<'_>) -> (u32, Cursor<'_>) {
+    let Some(first) = bytes.next() else { return (state, bytes) };
     // Each lane's sum stands for the last line of its stripe in the block before.
     let mut sums = [_mm512_setzero_si512(); LANES];
     sums[LANES - 1] = carry(state, load(first));
-    while let Some(block) = bytes.split_off(LANES * STRIPE * LINE) {
+    while let Some(block) = bytes.next::<BLOCK>() {
         let (mut states, mut by) = ([0; LANES], const { factors((LANES - 1) * STRIPE + 1) });
         // The next block is fetched from start to end, at the pace of this one.
-        let mut ahead = block.len();
+        let mut ahead = BLOCK;
         let mut fetch = |lines: usize| {
             (0..lines).for_each(|line| prefetch(block.as_ptr(), ahead + line * LINE));
             ahead += lines * LINE;
@@ -153,16 +154,16 @@ fn by_stripes(state: u32, mut bytes: Span<'_>) -> (u32, Span<'_>) {
         for step in 0..STEPS {
             for (lane, sum) in sums.iter_mut().enumerate() {
                 for (stripe, state) in states.iter_mut().enumerate() {
-                    let word = block.array((stripe * STRIPE + STEPS) * LINE + (step * LANES + lane) * 8);
+                    let word = block.part((stripe * STRIPE + STEPS) * LINE / 8 + step * LANES + lane).read();
                     *state = _mm_crc32_u64(*state, u64::from_le_bytes(word));
                 }
-                *sum = settled(fold(*sum, by, load(line(block, lane * STRIPE + step))));
+                *sum = settled(fold(*sum, by, load(block.part(lane * STRIPE + step))));
             }
             fetch(LANES + LANES / 2);
             by = const { factors(1) };
         }
         for (lane, (sum, state)) in sums.iter_mut().zip(states).enumerate() {
-            let last = line(block, (lane + 1) * STRIPE - 1);
+            let last = block.part((lane + 1) * STRIPE - 1);
             *sum = fold(*sum, const { factors(STRIPE - STEPS) }, carry(state as u32, load(last)));
             fetch(1);
         }
@@ -174,9 +175,9 @@ fn by_stripes(state: u32, mut bytes: Span<'_>) -> (u32, Span<'_>) {
 
 #[inline]
 #[target_feature(enable = "avx512f")]
-fn load(line: Span<'_>) -> __m512i {
-    // SAFETY: `slice` has checked that the line is as long as the vector, and this load needs no alignment.
-    unsafe { _mm512_loadu_si512(line.slice(..LINE).as_ptr().cast()) }
+fn load(line: Line<'_>) -> __m512i {
+    // SAFETY: a line is as long as the vector, and this load needs no alignment.
+    unsafe { _mm512_loadu_si512(line.as_ptr().cast()) }
 }
 
 /// Keeps the compiler from computing `vector` later, or from loading it again once its memory has changed.
@@ -190,7 +191,7 @@ fn settled(mut vector: __m512i) -> __m512i {
 
 /// Keeps the compiler from reading a copy's original in its place.
 #[inline]
-fn opaque(mut line: *const Line) -> *const Line {
+fn opaque(mut line: *const [u8; LINE]) -> *const [u8; LINE] {
     // SAFETY: it has no instruction.
     unsafe { asm!("/* {0} */", inout(reg) line, options(readonly, nostack, preserves_flags)) };
     line
@@ -219,10 +220,10 @@ fn finish(sum: __m512i) -> u32 {
 /// Here the `crc32` instruction keeps up with the multiplier, so they work side by side. The first half of
 /// each line is replaced by zeros, and its CRC added to the second half.
 #[target_feature(enable = "avx2,vpclmulqdq")]
-fn avx2<'a>(state: u32, bytes: Span<'a>) -> (u32, Span<'a>) {
-    let lift = |state: u32, line: Span<'a>| {
+fn avx2<'a>(state: u32, bytes: Cursor<'a>) -> (u32, Cursor<'a>) {
+    let lift = |state: u32, line: Line<'a>| {
         prefetch(line.as_ptr(), PREFETCH_AHEAD);
-        let word = |index: usize| i64::from_le_bytes(line.array(8 * index));
+        let word = |index: usize| i64::from_le_bytes(line.part(index).read());
         let first = by_words(state, [word(0), word(1), word(2), word(3)]);
         let carry = _mm256_zextsi128_si256(_mm_cvtsi32_si128(first as i32));
         _mm256_xor_si256(_mm256_setr_epi64x(word(4), word(5), word(6), word(7)), carry)
@@ -237,11 +238,11 @@ fn avx2<'a>(state: u32, bytes: Span<'a>) -> (u32, Span<'a>) {
 
 /// Like [`avx2`], with each vector in two halves. It sums what `copy` gives for each line that it takes.
 #[target_feature(enable = "avx2,pclmulqdq")]
-fn sse<'a>(state: u32, bytes: Span<'a>, mut copy: impl FnMut(Span<'a>) -> Span<'a>) -> (u32, Span<'a>) {
-    let lift = |state: u32, line: Span<'a>| {
+fn sse<'a>(state: u32, bytes: Cursor<'a>, mut copy: impl FnMut(Line<'a>) -> Line<'a>) -> (u32, Cursor<'a>) {
+    let lift = |state: u32, line: Line<'a>| {
         prefetch(line.as_ptr(), PREFETCH_AHEAD);
         let line = copy(line);
-        let word = |index: usize| i64::from_le_bytes(line.array(8 * index));
+        let word = |index: usize| i64::from_le_bytes(line.part(index).read());
         let carry = _mm_cvtsi32_si128(by_words(state, [word(0), word(1), word(2), word(3)]) as i32);
         [_mm_xor_si128(_mm_set_epi64x(word(5), word(4)), carry), _mm_set_epi64x(word(7), word(6))]
     };
@@ -261,22 +262,22 @@ fn sse<'a>(state: u32, bytes: Span<'a>, mut copy: impl FnMut(Span<'a>) -> Span<'
 #[inline(always)]
 fn by_lines<'a, V: Copy>(
     mut state: u32,
-    mut bytes: Span<'a>,
-    mut lift: impl FnMut(u32, Span<'a>) -> V,
+    mut bytes: Cursor<'a>,
+    mut lift: impl FnMut(u32, Line<'a>) -> V,
     fold: impl Fn(V, Factors, V) -> V,
     finish: impl Fn(V) -> u32,
-) -> (u32, Span<'a>) {
-    if let Some(first) = bytes.split_off(LANES * LINE) {
-        let (a, b, c, d) = (line(first, 0), line(first, 1), line(first, 2), line(first, 3));
+) -> (u32, Cursor<'a>) {
+    if let Some(first) = bytes.next::<{ LANES * LINE }>() {
+        let (a, b, c, d) = (first.part(0), first.part(1), first.part(2), first.part(3));
         let mut sums = [lift(state, a), lift(0, b), lift(0, c), lift(0, d)];
-        while let Some(group) = bytes.split_off(LANES * LINE) {
+        while let Some(group) = bytes.next::<{ LANES * LINE }>() {
             for (lane, sum) in sums.iter_mut().enumerate() {
-                *sum = fold(*sum, const { factors(LANES) }, lift(0, line(group, lane)));
+                *sum = fold(*sum, const { factors(LANES) }, lift(0, group.part(lane)));
             }
         }
         let ([a, b, c, d], next) = (sums, const { factors(1) });
         let mut sum = fold(fold(a, next, b), const { factors(2) }, fold(c, next, d));
-        while let Some(line) = bytes.split_off(LINE) {
+        while let Some(line) = bytes.next() {
             sum = fold(sum, next, lift(0, line));
         }
         state = finish(sum);
@@ -284,21 +285,19 @@ fn by_lines<'a, V: Copy>(
     (state, bytes)
 }
 
-/// Line number `index` of `lines`.
-#[inline(always)]
-fn line(lines: Span<'_>, index: usize) -> Span<'_> {
-    lines.slice(index * LINE..(index + 1) * LINE)
-}
-
 #[inline]
 #[target_feature(enable = "avx2")]
-fn by_bytes(mut state: u32, mut bytes: Span<'_>) -> u32 {
-    state = by_words(state, std::iter::from_fn(|| Some(i64::from_le_bytes(bytes.split_off(8)?.array(0)))));
-    if let Some(half) = bytes.split_off(4) {
-        state = _mm_crc32_u32(state, u32::from_le_bytes(half.array(0)));
+fn by_bytes(state: u32, mut bytes: Cursor<'_>) -> u32 {
+    let mut state = state.into();
+    while let Some(word) = bytes.next() {
+        state = _mm_crc32_u64(state, u64::from_le_bytes(word.read()));
     }
-    while let Some(byte) = bytes.split_off(1) {
-        state = _mm_crc32_u8(state, u8::from_le_bytes(byte.array(0)));
+    let mut state = state as u32;
+    if let Some(half) = bytes.next() {
+        state = _mm_crc32_u32(state, u32::from_le_bytes(half.read()));
+    }
+    while let Some(byte) = bytes.next() {
+        state = _mm_crc32_u8(state, u8::from_le_bytes(byte.read()));
     }
     state
 }

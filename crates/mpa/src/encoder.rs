@@ -58,7 +58,7 @@ impl Encoder {
     ///
     /// # Panics
     /// If the ULPDU is longer than the length field can say.
-    #[inline]
+    #[inline(always)]
     pub fn encode_span(&mut self, header: &[u8], payload: Span<'_>, out: &mut Vec<u8>) {
         if self.framing.markers {
             self.encode_marked(header, payload, out);

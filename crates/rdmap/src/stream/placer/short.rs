@@ -14,7 +14,7 @@ use crate::{Opcode, Queue, RemoteAddress};
 
 impl<W: Buffer> Placer<W> {
     /// Places and delivers a verified segment that is a whole Send or Write. Returns whether it did.
-    #[inline]
+    #[inline(always)]
     pub(in crate::stream) fn accept_short<H: Host<Work = W>>(
         &mut self,
         cx: &mut Context<'_, H>,
@@ -37,7 +37,7 @@ impl<W: Buffer> Placer<W> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn accept_short_write<H: Host<Work = W>>(
         &mut self,
         cx: &mut Context<'_, H>,
@@ -55,7 +55,7 @@ impl<W: Buffer> Placer<W> {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn accept_short_send<H: Host<Work = W>>(
         &mut self,
         cx: &mut Context<'_, H>,
@@ -82,7 +82,7 @@ impl<W: Buffer> Placer<W> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn publish_if_it_fits(mut sink: SpanMut<'_>, payload: &[u8]) -> bool {
     let fits = payload.len() <= sink.len();
     if fits {
