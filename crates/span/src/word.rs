@@ -1,4 +1,7 @@
 //! Copies in which an aligned word is never seen half old and half new.
+//!
+//! Such a word is often a flag that guards other bytes, so it is stored with release ordering and loaded with
+//! acquire ordering. On x86-64 that costs nothing; on Arm the flag could otherwise overtake those bytes.
 
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -14,7 +17,7 @@ pub(crate) fn last_word_len(start: *const u8, len: usize) -> usize {
     1 << alignment.min(len.ilog2())
 }
 
-/// Copies `len` bytes. If they are one aligned word, it reads them with one acquiring load.
+/// Copies `len` bytes. If they are one byte or one aligned word, it reads them with one acquiring load.
 ///
 /// # Safety
 /// `from` must be readable and `to` writable for `len` bytes, and the two must not overlap.
@@ -24,6 +27,7 @@ pub(crate) unsafe fn load(from: *mut u8, to: *mut u8, len: usize) {
     // relaxed because only those are allowed on read-only pages. The fence makes them acquire.
     unsafe {
         match (len, from.addr() & len.wrapping_sub(1)) {
+            (1, _) => to.write(AtomicU8::from_ptr(from).load(Relaxed)),
             (2, 0) => to.cast::<u16>().write_unaligned(AtomicU16::from_ptr(from.cast()).load(Relaxed)),
             (4, 0) => to.cast::<u32>().write_unaligned(AtomicU32::from_ptr(from.cast()).load(Relaxed)),
             (8, 0) => to.cast::<u64>().write_unaligned(AtomicU64::from_ptr(from.cast()).load(Relaxed)),
@@ -33,11 +37,11 @@ pub(crate) unsafe fn load(from: *mut u8, to: *mut u8, len: usize) {
     fence(Acquire);
 }
 
-/// Copies `bytes`. If they make one aligned word, it writes them with one releasing store.
+/// Copies `bytes`. If they are one byte or one aligned word, it writes them with one releasing store.
 ///
 /// # Safety
 /// `to` must be writable for the length of `bytes`, and must not overlap them.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn store(bytes: &[u8], to: *mut u8) {
     let (from, len) = (bytes.as_ptr(), bytes.len());
     // SAFETY: the caller vouches for `to`, and each atomic is checked to be aligned and as long as `bytes`.
