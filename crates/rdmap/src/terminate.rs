@@ -171,11 +171,21 @@ pub struct Misfit {
 
 /// The body of a Terminate. It keeps the bytes as they came, and any bytes will do: a peer's last
 /// words are never an error of their own.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Terminate {
     body: Box<[u8]>,
-    /// The length of the receive that was too short. Only the side that made the Terminate knows it.
-    receive_len: Option<u32>,
+    receive_len: ReceiveLen,
+}
+
+/// The length of the receive that was too short, which only the side that made a Terminate knows. It is not on
+/// the wire, so it never makes two Terminates unequal.
+#[derive(Clone, Copy, Eq)]
+struct ReceiveLen(Option<u32>);
+
+impl PartialEq for ReceiveLen {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 impl Terminate {
@@ -201,12 +211,12 @@ impl Terminate {
 
     /// Notes, for this side alone, the length of the receive that a Send did not fit.
     pub(crate) fn with_receive_len(self, len: usize) -> Self {
-        Self { receive_len: Some(len.try_into().unwrap_or(u32::MAX)), ..self }
+        Self { receive_len: ReceiveLen(Some(len.try_into().unwrap_or(u32::MAX))), ..self }
     }
 
     /// Wraps a received body.
     pub fn from_bytes(body: &[u8]) -> Self {
-        Self { body: body.into(), receive_len: None }
+        Self { body: body.into(), receive_len: ReceiveLen(None) }
     }
 
     /// The bytes on the wire.
@@ -269,7 +279,7 @@ impl Terminate {
         (is_send && queue == Queue::Send as u32).then_some(Misfit {
             message_len: u64::from(offset) + payload_len as u64,
             whole: header.last,
-            receive_len: self.receive_len.map(|len| len as usize),
+            receive_len: self.receive_len.0.map(|len| len as usize),
         })
     }
 
@@ -281,15 +291,6 @@ impl Terminate {
         self.body.get(index).copied().unwrap_or(0)
     }
 }
-
-/// Two Terminates are equal if their bytes on the wire are.
-impl PartialEq for Terminate {
-    fn eq(&self, other: &Self) -> bool {
-        self.body == other.body
-    }
-}
-
-impl Eq for Terminate {}
 
 impl fmt::Debug for Terminate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
