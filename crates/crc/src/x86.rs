@@ -20,13 +20,8 @@ const LINE: usize = 64;
 const LANES: usize = 4;
 /// The processor's own prefetching stops at each page.
 const PREFETCH_AHEAD: usize = 2048;
-/// From this length on, it pays to start where a cache line does, and to work in stripes.
+/// From this length on, it pays to start where a cache line does.
 const LONG: usize = 4096;
-/// A stripe has this many lines for the multiplier, then half as many for `crc32`, then one to take their CRC.
-const STEPS: usize = 8;
-const STRIPE: usize = STEPS + STEPS / 2 + 1;
-/// The bytes of one stripe for each lane.
-const BLOCK: usize = LANES * STRIPE * LINE;
 
 type Line<'a> = Chunk<'a, LINE>;
 
@@ -79,10 +74,7 @@ impl Kernel {
         let long = bytes.len() >= LONG;
         // SAFETY: `self` exists, so `all` found the features of the functions that it chooses.
         !unsafe {
-            let mut state = if long { by_bytes(!crc, bytes.take_unaligned(LINE)) } else { !crc };
-            if long && self.0 == Multiplier::Avx512 {
-                (state, bytes) = by_stripes(state, bytes);
-            }
+            let state = if long { by_bytes(!crc, bytes.take_unaligned(LINE)) } else { !crc };
             let (state, rest) = match self.0 {
                 Multiplier::Sse => sse(state, bytes, |line| line),
                 Multiplier::Avx2 => avx2(state, bytes),
@@ -133,44 +125,6 @@ fn avx512<'a>(state: u32, bytes: Cursor<'a>, mut store: impl FnMut(__m512i)) -> 
         carry(state, vector)
     };
     by_lines(state, bytes, lift, |sum, by, onto| fold(sum, by, onto), |sum| finish(sum))
-}
-
-/// Gives `crc32` a third of the lines, a stripe to each lane. AMD's multiplier holds up the decoder, so
-/// this pays only if the two kinds of instruction take turns closely.
-#[target_feature(enable = "avx512f,vpclmulqdq")]
-fn by_stripes(state: u32, mut bytes: Cursor<'_>) -> (u32, Cursor<'_>) {
-    let Some(first) = bytes.next() else { return (state, bytes) };
-    // Each lane's sum stands for the last line of its stripe in the block before.
-    let mut sums = [_mm512_setzero_si512(); LANES];
-    sums[LANES - 1] = carry(state, load(first));
-    while let Some(block) = bytes.next::<BLOCK>() {
-        let (mut states, mut by) = ([0; LANES], const { factors((LANES - 1) * STRIPE + 1) });
-        // The next block is fetched from start to end, at the pace of this one.
-        let mut ahead = BLOCK;
-        let mut fetch = |lines: usize| {
-            (0..lines).for_each(|line| prefetch(block.as_ptr(), ahead + line * LINE));
-            ahead += lines * LINE;
-        };
-        for step in 0..STEPS {
-            for (lane, sum) in sums.iter_mut().enumerate() {
-                for (stripe, state) in states.iter_mut().enumerate() {
-                    let word = block.part((stripe * STRIPE + STEPS) * LINE / 8 + step * LANES + lane).read();
-                    *state = _mm_crc32_u64(*state, u64::from_le_bytes(word));
-                }
-                *sum = settled(fold(*sum, by, load(block.part(lane * STRIPE + step))));
-            }
-            fetch(LANES + LANES / 2);
-            by = const { factors(1) };
-        }
-        for (lane, (sum, state)) in sums.iter_mut().zip(states).enumerate() {
-            let last = block.part((lane + 1) * STRIPE - 1);
-            *sum = fold(*sum, const { factors(STRIPE - STEPS) }, carry(state as u32, load(last)));
-            fetch(1);
-        }
-    }
-    let ([a, b, c, d], next) = (sums, const { factors(STRIPE) });
-    let sum = fold(fold(a, next, b), const { factors(2 * STRIPE) }, fold(c, next, d));
-    (finish(sum), bytes)
 }
 
 #[inline]
