@@ -14,6 +14,8 @@ static struct rdma_cm_id *id;
 static struct ibv_mr *mr;
 static pid_t peer;
 static char buffer[LEN];
+/* If set, the child is patient, and the parent has this close timeout. */
+static const char *close_timeout;
 
 static struct rdma_cm_event expect(enum rdma_cm_event_type type)
 {
@@ -31,6 +33,7 @@ static int fork_and_connect(void)
 	struct ibv_qp_init_attr attr = { .qp_type = IBV_QPT_RC, .cap = { 256, 256, 1, 1, 0 } };
 	int port[2];
 	CHECK(!pipe(port) && (peer = fork()) >= 0);
+	CHECK(!close_timeout || !setenv("IWARP_CLOSE_TIMEOUT", peer ? close_timeout : "20", 1));
 	CHECK((events = rdma_create_event_channel()) && !rdma_create_id(events, &id, NULL, RDMA_PS_TCP));
 	if (peer) {
 		CHECK(!rdma_bind_addr(id, (struct sockaddr *)&address) && !rdma_listen(id, 1));
@@ -84,6 +87,21 @@ static void sends_arrive(const char *how)
 	}
 	int status;
 	CHECK(waitpid(peer, &status, 0) == peer && status == 0);
+}
+
+/* The child sends one short message and disconnects. The parent posts its receive only after 3 s. */
+static void receiver_pauses(int is_spared)
+{
+	struct ibv_wc wc;
+	close_timeout = is_spared ? "20" : "0.1";
+	if (fork_and_connect()) {
+		CHECK(!rdma_post_send(id, NULL, buffer, 1, mr, IBV_SEND_SIGNALED) && rdma_get_send_comp(id, &wc) == 1);
+		CHECK(!rdma_disconnect(id));
+		exit(expect(RDMA_CM_EVENT_DISCONNECTED).status != (is_spared ? 0 : -ETIMEDOUT));
+	}
+	int status;
+	CHECK(!poll(NULL, 0, 3000) && !rdma_post_recv(id, NULL, buffer, LEN, mr) && rdma_get_recv_comp(id, &wc) == 1);
+	CHECK((wc.status == IBV_WC_SUCCESS) == is_spared && waitpid(peer, &status, 0) == peer && status == 0);
 }
 
 static void connect_to_a_peer_and_stop_it(void)
@@ -140,6 +158,8 @@ int main(int argc, char **argv)
 		destroy_returns_first();
 	else if (!strcmp(argv[1], "loss"))
 		loss_is_reported();
+	else if (strstr(argv[1], "pause"))
+		receiver_pauses(!strcmp(argv[1], "spared_pause"));
 	else if (!strcmp(argv[1], "events"))
 		no_event_is_lost();
 	else

@@ -79,6 +79,8 @@ for how in exit _exit destroy,_exit disconnect,destroy,exit; do
 done
 check "destroying does not wait for a stopped peer" prints "leaving stopped" passed
 check "a loss at the close is reported" prints "leaving loss" passed
+check "a Send that the receiver never takes is reported" prints "leaving pause" passed
+check "IWARP_CLOSE_TIMEOUT spares a receiver that pauses" prints "leaving spared_pause" passed
 check "50,000 asynchronous events all arrive" prints "leaving events" passed
 
 refuses() {

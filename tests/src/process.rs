@@ -77,3 +77,17 @@ pub fn eventually(mut holds: impl FnMut() -> bool) {
         std::thread::yield_now();
     }
 }
+
+const PART: &str = "IWARP_TEST_PART";
+
+/// A command that runs the calling test again in a new process, where [`part_to_play`] gives `part`.
+pub fn rerun_test(part: impl ToString) -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", std::thread::current().name().unwrap()]);
+    command.env(PART, part.to_string()).stdout(Stdio::null());
+    command
+}
+
+pub fn part_to_play() -> Option<String> {
+    std::env::var(PART).ok()
+}

@@ -10,7 +10,7 @@ use iwarp_harness::{Config, Frame, Peer};
 use iwarp_tests::dice::Dice;
 use iwarp_tests::endpoint::{Endpoint, LOOPBACK, defaults, finish, join_at, pattern, reach};
 use iwarp_tests::heap::Counting;
-use iwarp_tests::process::{Server, descriptors, eventually, limit_descriptors};
+use iwarp_tests::process::{Server, descriptors, eventually, limit_descriptors, part_to_play, rerun_test};
 use iwarp_tests::scaled;
 use rnic_sim::{Buffer, Device, Error, RecvRequest, RemoteAddress, SendRequest, Stage};
 use rustix::process::Signal;
@@ -237,7 +237,7 @@ fn a_soak_has_checked_data_and_flat_memory() {
 #[test]
 fn completed_sends_arrive_although_the_process_exits_at_once() {
     const MESSAGES: u8 = 100;
-    if let Ok(address) = std::env::var("SEND_TO") {
+    if let Some(address) = part_to_play() {
         let client = Endpoint::default();
         finish(client.qp.connect(address, &defaults().socket_buffer(Some(1 << 20)))).unwrap();
         (0..MESSAGES).for_each(|index| _ = client.run(SendRequest::send(0, vec![index; 1000])));
@@ -245,11 +245,7 @@ fn completed_sends_arrive_although_the_process_exits_at_once() {
     }
     let (_turn, server) = (turn(), Endpoint::default());
     let listener = server.listen(&defaults().receive_wait(Duration::MAX).socket_buffer(Some(16 << 10)));
-    let mut sender = Command::new(std::env::current_exe().unwrap());
-    sender
-        .args(["--exact", std::thread::current().name().unwrap()])
-        .env("SEND_TO", listener.local_addr().to_string());
-    let mut sender = sender.stdout(std::process::Stdio::piped()).spawn().unwrap();
+    let mut sender = rerun_test(listener.local_addr()).stdout(std::process::Stdio::piped()).spawn().unwrap();
     finish(listener.next()).unwrap().accept(&server.qp).unwrap();
     let mut lines = std::io::BufRead::lines(std::io::BufReader::new(sender.stdout.take().unwrap()));
     assert!(lines.any(|line| line.unwrap().starts_with("test result: ok. 1 passed")));

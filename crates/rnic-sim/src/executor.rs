@@ -1,12 +1,27 @@
 //! The tokio runtime that a device's tasks run on.
 
-use std::io;
-use std::sync::mpsc;
+use std::io::{self, Write};
+use std::sync::{Once, mpsc};
 use std::thread::{self, ThreadId};
+use std::time::Duration;
 
 use tokio::runtime::{Builder, EnterGuard, Handle, RuntimeFlavor};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
+
+/// A wait that has lasted this long starts a task. If that has not run after as long again, the runtime is blocked.
+const PROBE_TIME: Duration = Duration::from_secs(1);
+const ADVICE: &str = "it blocks the only thread of the tokio runtime that the device runs on. Use `.await`, or make \
+                      the device with `Device::builder().own_runtime(true).build()`.";
+
+/// What a wait does on finding that the runtime's tasks do not run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum WhenBlocked {
+    /// Only a task could end the wait.
+    Panic,
+    /// A peer or another thread may still end it.
+    Advise,
+}
 
 /// A handle to the runtime.
 #[derive(Clone)]
@@ -58,6 +73,40 @@ impl Executor {
         self.handle.enter()
     }
 
+    /// Calls `wait` with timeouts until it gives a result.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn block<T>(
+        &self,
+        mut wait: impl FnMut(Duration) -> Option<T>,
+        when_blocked: WhenBlocked,
+    ) -> T {
+        if self.sole_thread.is_some() {
+            if let Some(result) = wait(PROBE_TIME) {
+                return result;
+            }
+            let probe = self.spawn(async {});
+            if let Some(result) = wait(PROBE_TIME) {
+                return result;
+            }
+            if !probe.0.is_finished() {
+                // Outside the runtime, the caller cannot know that no other thread will come and run it.
+                assert!(
+                    when_blocked == WhenBlocked::Advise || !self.needs_this_thread(),
+                    "`wait()` would never return: {ADVICE}"
+                );
+                static ONCE: Once = Once::new();
+                // A test harness would hold back what `eprintln!` prints until the test ends, which it may never do.
+                ONCE.call_once(|| _ = writeln!(io::stderr(), "iwarp: `wait()` may never return: {ADVICE}"));
+            }
+        }
+        loop {
+            if let Some(result) = wait(Duration::MAX) {
+                return result;
+            }
+        }
+    }
+
     /// Whether the caller seems to be the runtime's only thread, so that no task runs while it blocks.
     #[inline]
     pub(crate) fn needs_this_thread(&self) -> bool {
@@ -73,10 +122,6 @@ impl<T> Task<T> {
     /// The task's result, or `None` if its runtime has shut down.
     pub(crate) async fn join(&mut self) -> Option<T> {
         (&mut self.0).await.ok()
-    }
-
-    pub(crate) fn is_finished(&self) -> bool {
-        self.0.is_finished()
     }
 }
 

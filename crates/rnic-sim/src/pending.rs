@@ -7,11 +7,8 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use crate::executor::Executor;
+use crate::executor::{Executor, WhenBlocked};
 use crate::types::error::Error;
-
-/// A runtime that has not run a new task for this long is taken to be blocked by the thread that waits.
-const BLOCKED_AFTER: Duration = Duration::from_secs(2);
 
 /// A result to come. `.await` it on any executor, or block with [`wait`](Self::wait).
 ///
@@ -37,22 +34,7 @@ impl<T> Pending<T> {
     /// blocking safe anywhere.
     #[track_caller]
     pub fn wait(mut self) -> T {
-        if self.executor.needs_this_thread() {
-            let probe = self.executor.spawn(async {});
-            if let Some(result) = self.wait_timeout(BLOCKED_AFTER) {
-                return result;
-            }
-            assert!(
-                probe.is_finished(),
-                "`wait()` would never return: it blocks the only thread of the tokio runtime that the device runs \
-                 on. Use `.await`, or make the device with `Device::builder().own_runtime(true).build()`."
-            );
-        }
-        loop {
-            if let Some(result) = self.wait_timeout(Duration::MAX) {
-                return result;
-            }
-        }
+        self.executor.clone().block(|timeout| self.wait_timeout(timeout), WhenBlocked::Panic)
     }
 
     /// Blocks for at most `timeout`. After `None` it may be waited on again; after `Some` it is spent.

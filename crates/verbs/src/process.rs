@@ -145,7 +145,7 @@ fn options() -> Result<ConnectionOptions> {
     let rtrs =
         [("read", Some(Rtr::Read)), ("write", Some(Rtr::Write)), ("send", Some(Rtr::Send)), ("none", None)];
     let rtr = setting::<String>("IWARP_RTR", |text| rtrs.iter().any(|(name, _)| name == text))?;
-    let timeout = setting::<f64>("IWARP_TIMEOUT", |seconds| (0.0..1e10).contains(seconds))?;
+    let seconds = |name| setting::<f64>(name, |seconds| (0.0..1e10).contains(seconds));
     let port_mapper = !switch("IWARP_NO_PORT_MAPPER")?;
     Ok(ConnectionOptions::new()
         .revision(setting("IWARP_MPA_REV", |revision| (1..=2).contains(revision))?.unwrap_or(2))
@@ -160,13 +160,13 @@ fn options() -> Result<ConnectionOptions> {
         .align_fpdus(switch("IWARP_ALIGN_FPDUS")?)
         .speak_first(switch("IWARP_SPEAK_FIRST")?)
         .fpdu_size(setting("IWARP_FPDU_SIZE", |_| true)?)
-        .timeout(Duration::from_secs_f64(timeout.unwrap_or(10.0)))
+        .timeout(Duration::from_secs_f64(seconds("IWARP_TIMEOUT")?.unwrap_or(10.0)))
         .query_port_mapper(port_mapper)
         .answer_port_mapper(port_mapper)
         // perftest and qperf tell their clients to connect before they listen, and count on a slow kernel.
         .listener_wait(Duration::from_secs(1))
         // qperf leaves Sends that its peer will never receive, and expects the disconnect within 5 s.
-        .close_timeout(Duration::from_secs(2))
+        .close_timeout(Duration::from_secs_f64(seconds("IWARP_CLOSE_TIMEOUT")?.unwrap_or(2.0)))
         // librdmacm allows 255 bytes, so the program has chosen.
         .long_private_data(true))
 }

@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use iwarp_harness::{Config, Opcode};
+use iwarp_harness::{Config, Frame, Opcode};
 use iwarp_tests::endpoint::{Endpoint, defaults, finish, join};
+use iwarp_tests::process::{part_to_play, rerun_test};
 use rnic_sim::{ConnectionOptions, Device, Error, Event, RecvRequest, SendRequest, Stage};
 
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -64,6 +65,72 @@ fn a_slow_reader_gets_everything_after_the_senders_runtime_has_gone() {
     drop(runtime);
     assert!(matches!(client.failure(), Error::Aborted));
     take_all_slowly(&server);
+}
+
+#[test]
+fn a_close_waits_for_a_slow_reader_that_has_all_the_bytes_and_the_fin() {
+    let (client, server) = Endpoint::pair_with(&wide(), &wide().receive_wait(Duration::MAX));
+    send_all(&client);
+    client.qp.disconnect();
+    take_all_slowly(&server);
+    assert!(finish(client.qp.closed()).is_ok() && finish(server.qp.closed()).is_ok());
+}
+
+#[tokio::test]
+async fn a_slow_reader_gets_everything_from_a_process_that_exits_on_its_runtimes_only_thread() {
+    if let Some(address) = part_to_play() {
+        let client = Endpoint::on(&Device::new().unwrap().create_pd());
+        client.qp.connect(address, &wide()).await.unwrap();
+        send_all(&client);
+        std::process::exit(0);
+    }
+    let server = Endpoint::default();
+    let listener = server.listen(&narrow());
+    let mut sender = rerun_test(listener.local_addr()).spawn().unwrap();
+    finish(listener.next()).unwrap().accept(&server.qp).unwrap();
+    take_all_slowly(&server);
+    assert!(sender.wait().unwrap().success());
+}
+
+/// A receiver whose peer has sent it some messages, and closed its socket.
+fn left_with(messages: usize) -> Endpoint {
+    let (server, mut peer) = Endpoint::accepting(&narrow(), &Config::default());
+    (0..messages).for_each(|index| _ = peer.send(Frame::send(vec![index as u8; LEN])));
+    server
+}
+
+#[test]
+fn heartbeats_to_a_peer_that_has_gone_do_not_spoil_a_clean_close() {
+    let server = left_with(4);
+    for _ in 0..4 {
+        assert!(server.cq.wait_timeout(CLOSE_TIMEOUT / 4).is_none());
+        server.receive(0, LEN);
+        server.next().ok().unwrap();
+    }
+    finish(server.qp.closed()).unwrap();
+}
+
+#[test]
+fn a_request_that_cannot_be_sent_does_not_hold_up_the_sends_that_wait() {
+    let server = left_with(2);
+    for index in 0..2 {
+        // The first Write draws a reset, and the later ones meet it.
+        (0..100).for_each(|_| _ = server.run(SendRequest::write(0, "", Default::default())));
+        server.receive(0, LEN);
+        assert_eq!(server.next().ok().unwrap().into_data(), [index; LEN]);
+    }
+    assert!(matches!(server.failure(), Error::Io(_)));
+}
+
+#[test]
+fn a_loss_is_reported_when_tcp_gives_up_before_the_close_does() {
+    let options = wide().peer_timeout(Some(Duration::from_secs(1))).close_timeout(Duration::MAX);
+    let (client, _peer) = Endpoint::connecting(&options, &Config::default());
+    let events = client.pd.device().events();
+    client.post(SendRequest::send(0, vec![0; 32 << 20]));
+    drop(client.qp);
+    assert!(matches!(finish(events.next()), Some(Event::QpFailed { .. })));
+    assert!(matches!(finish(events.next()), Some(Event::DataLost { bytes: 1.., .. })));
 }
 
 #[test]

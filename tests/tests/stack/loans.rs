@@ -1,8 +1,9 @@
 //! While a closure holds a region, only the queue pairs that need it pause.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Barrier, mpsc};
+use std::sync::Barrier;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use iwarp_tests::endpoint::{Endpoint, defaults, in_time, join, pattern};
 use iwarp_tests::process::eventually;
@@ -76,20 +77,23 @@ fn every_use_of_a_region_goes_on_in_order_after_its_closure() {
 #[test]
 fn closures_that_always_overlap_do_not_starve_a_write() {
     let (client, server) = Endpoint::pair();
-    let (region, stop) = (server.region(1), AtomicBool::new(false));
+    let (region, stop, begun) = (server.region(1), AtomicBool::new(false), AtomicUsize::new(0));
     std::thread::scope(|scope| {
-        let ((to_first, first), (to_second, second)) = (mpsc::channel(), mpsc::channel());
-        for (other, own) in [(to_second, first), (to_first, second)] {
+        // Each closure holds on until the other thread has begun its next, or is kept from doing so for long.
+        let begun = &begun;
+        let closure = move |_: &[u8]| {
+            let (count, start) = (begun.fetch_add(1, Relaxed) + 1, Instant::now());
+            eventually(|| begun.load(Relaxed) > count || start.elapsed() > Duration::from_millis(300));
+        };
+        for _ in 0..2 {
             let (region, stop) = (&region, &stop);
             scope.spawn(move || {
-                // Each holds on until the other has begun its next closure, or is kept from doing so.
                 while !stop.load(Relaxed) {
-                    region.with(|_| {
-                        _ = (other.send(()), own.recv_timeout(std::time::Duration::from_micros(200)))
-                    });
+                    region.with(closure);
                 }
             });
         }
+        eventually(|| begun.load(Relaxed) > 10);
         client.post(SendRequest::write(0, "x", region.remote()).unsignaled());
         client.post(SendRequest::read(0, vec![0], region.remote()));
         let read = client.cq.wait_timeout(iwarp_tests::endpoint::PATIENCE);

@@ -90,6 +90,32 @@ fn the_peer_timeout_spares_a_peer_whose_closure_holds_the_region() {
 }
 
 #[test]
+fn the_peer_timeout_spares_a_peer_whose_closure_holds_up_a_response_too() {
+    let (client, server) = Endpoint::pair_with(&impatient(), &impatient());
+    let region = server.region(2 << 20);
+    region.with_mut(|_| {
+        client.post(SendRequest::read(0, vec![0; 8], region.remote()).unsignaled());
+        client.post(SendRequest::write(0, pattern(2 << 20), region.remote()));
+        stays_up(&client);
+    });
+    client.next().ok().unwrap();
+}
+
+#[test]
+fn a_heartbeat_does_not_count_as_the_write_before_immediate_data() {
+    let (client, server) = Endpoint::pair_with(&patient(), &impatient());
+    let region = client.region(8);
+    client.receive(0, 0);
+    client.post(SendRequest::send(0, pattern(2 << 20)).unsignaled());
+    server.run(SendRequest::write(0, "hello", region.remote()));
+    eventually(|| region.to_vec().starts_with(b"hello"));
+    let before = client.qp.counters().received;
+    eventually(|| client.qp.counters().received.fpdus > before.fpdus);
+    server.run(SendRequest::immediate(0, 7));
+    assert_eq!((client.next().len, client.qp.counters().received.writes), (5, before.writes));
+}
+
+#[test]
 fn a_peer_whose_heartbeats_stop_times_out() {
     let (client, mut peer) = Endpoint::connecting(&impatient(), &Config::default());
     client.post(SendRequest::send(0, vec![0; 32 << 20]));

@@ -325,7 +325,7 @@ fn a_heartbeat_has_no_completion_and_never_parts_a_write_from_its_immediate_data
     let expected = [
         "Write STag=0x00000011 TO=0x1000 len=3",
         "Immediate Data QN=0 MSN=1 data=0x1",
-        "Write STag=0x00000001 TO=0x2 len=0",
+        "Write STag=0x00000002 TO=0x2 len=0",
         "Send QN=0 MSN=2 len=0",
     ];
     assert_eq!((rig.sent_lines(), rig.end.host.sent.len()), (expected.map(String::from).into(), 3));

@@ -1,11 +1,14 @@
 //! Polling, blocking and awaiting, with and without a runtime; and tracing.
 
+use std::io::{BufRead, BufReader};
 use std::pin::pin;
+use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Waker};
 use std::time::Duration;
 
 use iwarp_tests::endpoint::{Endpoint, LOOPBACK, defaults, finish, join};
+use iwarp_tests::process::{part_to_play, rerun_test};
 use rnic_sim::{Device, Error, Notify, SendRequest};
 
 async fn ping_pong() {
@@ -138,6 +141,28 @@ fn a_write_longer_than_a_turn_and_the_send_that_announces_it_go_without_a_poll()
 #[should_panic = "Use `.await`, or make the device with"]
 async fn blocking_the_only_thread_of_the_runtime_panics_with_advice() {
     let _ = Device::new().unwrap().listen(LOOPBACK, &defaults()).unwrap().next().wait();
+}
+
+/// Another thread or a peer may still end these waits, so they must not panic.
+#[test]
+fn a_wait_that_may_be_blocking_its_runtime_prints_advice() {
+    if let Some(wait) = part_to_play() {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let device = runtime.block_on(async { Device::new() }).unwrap();
+        match &*wait {
+            "inside" => _ = runtime.block_on(async { device.create_growing_cq().wait() }),
+            _ => _ = device.listen(LOOPBACK, &defaults()).unwrap().next().wait(),
+        }
+        return;
+    }
+    let children = ["inside", "outside"].map(|wait| rerun_test(wait).stderr(Stdio::piped()).spawn().unwrap());
+    for mut child in children {
+        let (stderr, (said, heard)) = (child.stderr.take().unwrap(), std::sync::mpsc::channel());
+        std::thread::spawn(move || said.send(BufReader::new(stderr).lines().next()));
+        let advice = heard.recv_timeout(iwarp_tests::endpoint::PATIENCE);
+        child.kill().and_then(|()| child.wait()).unwrap();
+        assert!(advice.unwrap().unwrap().unwrap().contains("Use `.await`, or make the device with"));
+    }
 }
 
 #[tokio::test]

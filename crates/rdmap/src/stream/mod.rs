@@ -13,6 +13,7 @@ mod config;
 mod context;
 mod counters;
 mod deframer;
+mod heartbeat;
 mod lifecycle;
 mod origin;
 mod placer;
@@ -42,7 +43,7 @@ pub use self::scratch::Scratch;
 use self::sender::Sender;
 use self::startup::Startup;
 use crate::host::{Buffer, Ending, Host, Operation, Timeout, Unfinished};
-use crate::{Cause, Queue, Terminate, Transport};
+use crate::{Cause, Queue, RemoteAddress, Terminate, Transport};
 
 /// One connection in full operation.
 ///
@@ -106,6 +107,9 @@ impl<W: Buffer> Stream<W> {
             return host.send_done(work, Err(Unfinished::Flushed));
         }
         self.requests.send_queue.push(operation, fence, work, self.lifecycle.is_running());
+        if self.sender.is_closed() {
+            self.discard_unsendable(host);
+        }
     }
 
     /// Goes on with input that had to wait, reads once, and acts on what came. Returns whether anything
@@ -181,7 +185,7 @@ impl<W: Buffer> Stream<W> {
     pub fn wants_write(&self) -> bool {
         !self.sender.is_closed()
             && (self.is_blocked()
-                || self.has_message() && !self.sender.is_paused()
+                || self.sender.can_frame(&self.requests, &self.startup)
                 || self.is_ready_for_fin())
     }
 
@@ -235,13 +239,13 @@ impl<W: Buffer> Stream<W> {
     }
 
     /// Shows the peer that this side is alive while it is not reading, by an empty Write that has no completion.
-    /// The Write names STag 1, and carries `progress` as its tagged offset, which no receiver checks (RFC 5041 5.2).
+    /// The Write names STag 2, and carries `progress` as its tagged offset, which no receiver checks (RFC 5041 5.2).
     ///
     /// It goes at the next message boundary, but never before Immediate Data that is already posted, and never
     /// after this side's FIN. At most one waits, with the latest value.
     pub fn heartbeat(&mut self, progress: u64) {
         if !self.lifecycle.has_ended() {
-            self.sender.queue_empty_write(progress);
+            self.sender.queue_empty_write(heartbeat::address(progress));
         }
     }
 
@@ -306,7 +310,7 @@ impl<W: Buffer> Stream<W> {
         let now = host.now();
         if self.startup.take_due_nudge(now) && self.lifecycle.is_running() && !self.wants_write() {
             debug!(target: "iwarp::mpa", connection = self.config.id, "nothing heard: sending an empty Write");
-            self.sender.queue_empty_write(0);
+            self.sender.queue_empty_write(RemoteAddress::default());
         }
         if self.startup.is_rtr_overdue(now) {
             self.end(host, Ending::TimedOut(Timeout::Rtr));
@@ -394,6 +398,7 @@ impl<W: Buffer> Stream<W> {
             self.close_input(host);
             return true;
         }
+        self.discard_unsendable(host);
         self.limit_wait_for_receive(host);
         if self.deframer.is_paused() || self.placer.wait_deadline().is_none_or(|at| host.now() < at) {
             return false;
@@ -430,9 +435,29 @@ impl<W: Buffer> Stream<W> {
         // delivered, and may hold a Terminate that explains it.
         if self.sender.has_failed() {
             self.deframer.on_hang_up();
+            // A broken pipe follows the peer's FIN. If only a heartbeat met it, the close is still a clean one.
+            self.sender.excuse_broken_pipe(self.awaits_host() && self.requests.responses.is_empty());
+            self.discard_unsendable(host);
         }
         if self.deframer.is_closed() {
             self.finish_if_closed(host, None);
+        }
+    }
+
+    /// Completes Sends and Writes that a failed output can no longer take, while a Send waits for a receive: the
+    /// application may be waiting for one of them before it posts that receive. They fare like those that TCP took
+    /// just before it failed, and the stream reports the failure once its input is spent.
+    #[cold]
+    fn discard_unsendable(&mut self, host: &mut impl Host<Work = W>) {
+        let send_queue = &mut self.requests.send_queue;
+        if !(self.sender.is_closed() && self.sender.has_failed()) || send_queue.is_empty() {
+            return;
+        }
+        self.sender.excuse_broken_pipe(false);
+        if self.placer.has_waiting_send() {
+            self.sender.end(None);
+            send_queue.skip_sends_and_writes();
+            send_queue.retire(host, u64::MAX);
         }
     }
 

@@ -123,6 +123,16 @@ impl<W> SendQueue<W> {
         self.next += 1;
     }
 
+    /// Counts the next requests as framed, up to one that is neither a Send nor a Write.
+    pub(super) fn skip_sends_and_writes(&mut self) {
+        use Operation::{Immediate, Send, Write};
+        while self.next < self.limit
+            && matches!(self.current().operation, Send { .. } | Write(_) | Immediate { .. })
+        {
+            self.advance(State::Framed(0));
+        }
+    }
+
     /// The payload of the current request has been framed, up to this stream offset.
     #[inline]
     pub(super) fn end_payload(&mut self, offset: u64) {
@@ -208,6 +218,10 @@ impl<W> SendQueue<W> {
     #[inline]
     pub(super) fn unanswered(&self) -> usize {
         self.awaiting.len()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
     }
 
     /// Whether all that was posted before a close has been sent and answered.

@@ -12,6 +12,7 @@ use super::reactors::Reactors;
 use super::sleeper::{BLIND_NAP, Sleeper};
 use crate::context::Device;
 use crate::event::Event;
+use crate::executor::WhenBlocked;
 use crate::pending::Pending;
 use crate::reactor::set::Reactor;
 use crate::reactor::stranded;
@@ -104,21 +105,20 @@ impl CompletionQueue {
     }
 
     /// Blocks until there is a completion.
+    ///
+    /// On the only thread of the device's runtime, as in `#[tokio::test]`, this serves the connections but stops all
+    /// tasks. After two seconds of that, it prints advice to standard error, once.
     pub fn wait(&self) -> Completion {
-        loop {
-            if let Some(completion) = self.wait_timeout(Duration::MAX) {
-                return completion;
-            }
-        }
+        self.0.device.0.executor.block(|timeout| self.wait_timeout(timeout), WhenBlocked::Advise)
     }
 
     /// Blocks until there is a completion, for at most `timeout`.
     pub fn wait_timeout(&self, timeout: Duration) -> Option<Completion> {
-        self.reactors().for_each(|reactor| reactor.note_blocker());
+        self.0.reactors.for_each(Reactor::note_blocker);
         let mut start = None;
         loop {
             if !self.0.ring.has_completions() {
-                self.reactors().for_each(|reactor| reactor.turn());
+                self.0.reactors.for_each(Reactor::turn);
             }
             if let Some(completion) = self.0.ring.pop() {
                 return Some(completion);
@@ -175,14 +175,12 @@ impl CompletionQueue {
     fn move_bytes_unless(&self, has_completions: bool) {
         // Whoever armed the queue may stop polling at any moment, so the task must not stand by for that thread.
         let is_armed = self.0.ring.is_awaited();
-        for reactor in self.reactors() {
-            match (has_completions, is_armed) {
-                (false, false) => reactor.poll(),
-                (false, true) => reactor.turn(),
-                (true, false) => reactor.note_poller(),
-                (true, true) => {}
-            }
-        }
+        self.0.reactors.for_each(|reactor| match (has_completions, is_armed) {
+            (false, false) => reactor.poll(),
+            (false, true) => reactor.turn(),
+            (true, false) => reactor.note_poller(),
+            (true, true) => {}
+        });
     }
 
     /// Sleeps until there may be a completion, or bytes to move.
@@ -193,9 +191,8 @@ impl CompletionQueue {
             return;
         }
         // This thread watches the first reactor's links, and leaves any others to their tasks.
-        let mut reactors = self.reactors();
-        let first = reactors.next();
-        reactors.for_each(|reactor| reactor.hand_over());
+        let first = self.0.reactors.first();
+        self.0.reactors.for_each_other(Reactor::hand_over);
         if self.0.device.0.executor.needs_this_thread() && stranded::serve_others(first) {
             timeout = timeout.min(BLIND_NAP);
         }
@@ -204,12 +201,7 @@ impl CompletionQueue {
     }
 
     fn hand_over(&self) {
-        self.reactors().for_each(|reactor| reactor.hand_over());
-    }
-
-    #[inline]
-    fn reactors(&self) -> impl Iterator<Item = &Arc<Reactor>> {
-        self.0.reactors.iter()
+        self.0.reactors.for_each(Reactor::hand_over);
     }
 }
 
@@ -222,7 +214,7 @@ impl CompletionQueue {
     /// Enrols a queue pair that completes on these two queues, and returns its reactor. Polling either queue then
     /// moves its bytes.
     pub(crate) fn enrol(send: &Self, recv: &Self) -> Result<Arc<Reactor>, Error> {
-        let reactor = match recv.reactors().chain(send.reactors()).next() {
+        let reactor = match recv.0.reactors.first().or(send.0.reactors.first()) {
             Some(reactor) => reactor.clone(),
             None => send.new_reactor()?,
         };

@@ -126,6 +126,12 @@ impl Link {
         tcp.unacknowledged()
     }
 
+    /// Whether the link has failed because the peer took no data.
+    pub(crate) fn has_timed_out(&self) -> bool {
+        let Carrier::Tcp(tcp) = &self.carrier;
+        tcp.has_timed_out()
+    }
+
     /// Whether bytes wait to be read.
     pub(crate) fn has_input(&self) -> bool {
         sys::socket::has_input(self.as_fd())

@@ -21,8 +21,9 @@ pub(crate) const MAX_PROLONGING: Duration = Duration::from_secs(600);
 const LOOK_EVERY: Duration = Duration::from_millis(2);
 /// An exit tries this many times to lock the list, which a thread that a signal interrupted may hold for good.
 const LOCK_TRIES: usize = 100;
-/// One look at an orphan reads at most this many bytes, this many times.
-const DISCARD: (usize, usize) = (64 * 1024, 16);
+/// The sizes of the reads that throw input away. An exit's must fit on a signal handler's stack.
+const ORPHAN_SCRAP: usize = 64 * 1024;
+const EXIT_SCRAP: usize = 512;
 
 /// The links of one process. A forked child gets a new list, as it has none of its parent's threads.
 struct Links {
@@ -68,7 +69,7 @@ impl Links {
     }
 
     fn tend_orphans(&self) {
-        let (mut orphans, mut scrap) = (Vec::new(), vec![0; DISCARD.0]);
+        let (mut orphans, mut scrap) = (Vec::new(), vec![0; ORPHAN_SCRAP]);
         loop {
             {
                 let mut shared = lock(&self.orphans);
@@ -81,8 +82,7 @@ impl Links {
             thread::sleep(LOOK_EVERY);
             orphans.retain_mut(|(Lingering { tcp, .. }, delivery)| {
                 // A peer that is blocked in writing to us may not read until it has finished.
-                (0..DISCARD.1)
-                    .all(|_| tcp.read(&mut [scrap[..].as_mut().into()]).is_ok_and(|input| input.len > 0));
+                tcp.discard_input(&mut scrap);
                 delivery.goes_on(tcp)
             });
         }
@@ -145,6 +145,11 @@ pub fn linger_before_exit() {
             if is_first_look {
                 *exit = Some(Delivery::new(tcp, *patience));
             }
+            // The exit may be blocking the only thread that would read the peer's heartbeats. Taking input from a
+            // stream that is still served breaks it, so that waits until the peer seems stuck.
+            if exit.as_ref().is_some_and(Delivery::is_half_spent) {
+                tcp.discard_input(&mut [0; EXIT_SCRAP]);
+            }
             exit.take_if(|delivery| !delivery.goes_on(tcp));
             goes_on |= exit.is_some();
         }
@@ -174,11 +179,23 @@ impl Delivery {
         Self { written, patience, began: now, owed: u64::MAX, peer_progress, progressed_at: now }
     }
 
+    fn is_half_spent(&self) -> bool {
+        self.progressed_at.elapsed() > self.patience / 2
+    }
+
     /// Whether to wait on. It reports bytes that it gives up on, unless the peer itself has gone.
     fn goes_on(&mut self, tcp: &Tcp) -> bool {
         let written_since = tcp.written() - self.written;
         let (owed, now) = ((tcp.unacknowledged() as u64).saturating_sub(written_since), Instant::now());
-        if owed == 0 || sys::socket::is_closed(tcp.as_fd()) {
+        if owed == 0 {
+            return false;
+        }
+        if sys::socket::is_closed(tcp.as_fd()) {
+            if tcp.has_timed_out() {
+                sys::exit::print_without_locks(format_args!(
+                    "iwarp: {owed} sent bytes are lost: the peer timed out\n"
+                ));
+            }
             return false;
         }
         let peer_progress = tcp.peer_progress();
@@ -189,7 +206,7 @@ impl Delivery {
         if !is_patient {
             tcp.reset_on_close();
             let patience = self.patience;
-            sys::exit::last_words(format_args!(
+            sys::exit::print_without_locks(format_args!(
                 "iwarp: {owed} sent bytes are lost: the peer took none for {patience:?}\n"
             ));
         }

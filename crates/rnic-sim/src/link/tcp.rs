@@ -18,6 +18,7 @@ pub(super) struct Tcp {
     stream: TcpStream,
     written: AtomicU64,
     has_sent_fin: AtomicBool,
+    has_timed_out: AtomicBool,
     /// What the peer's latest heartbeat said.
     peer_progress: AtomicU64,
 }
@@ -33,12 +34,13 @@ impl Tcp {
         stream.set_nonblocking(true)?;
         // MPA has no use for urgent data. Otherwise Linux would cut an urgent byte out of the stream.
         SockRef::from(&stream).set_out_of_band_inline(true)?;
-        Ok(Self { stream, written: 0.into(), has_sent_fin: false.into(), peer_progress: 0.into() })
+        let (written, has_sent_fin, has_timed_out, peer_progress) = Default::default();
+        Ok(Self { stream, written, has_sent_fin, has_timed_out, peer_progress })
     }
 
     #[inline]
     pub(super) fn read(&self, into: &mut [SpanMut<'_>]) -> io::Result<Input> {
-        let len = sys::socket::receive(self.as_fd(), into)?;
+        let len = sys::socket::receive(self.as_fd(), into).inspect_err(|error| self.note(error))?;
         let heartbeat =
             heartbeat::at_end_of(into, len).inspect(|count| self.peer_progress.store(*count, Relaxed));
         Ok(Input { len, ends_with_heartbeat: heartbeat.is_some() })
@@ -46,9 +48,26 @@ impl Tcp {
 
     #[inline]
     pub(super) fn write(&self, from: &[Span<'_>], end_segment: bool) -> io::Result<usize> {
-        let len = sys::socket::send(self.as_fd(), from, end_segment)?;
+        let len = sys::socket::send(self.as_fd(), from, end_segment).inspect_err(|error| self.note(error))?;
         self.written.store(self.written() + len as u64, Relaxed);
         Ok(len)
+    }
+
+    #[inline]
+    fn note(&self, error: &io::Error) {
+        if error.kind() == io::ErrorKind::TimedOut {
+            self.has_timed_out.store(true, Relaxed);
+        }
+    }
+
+    /// Whether TCP has given up on the peer, and has discarded what it held.
+    pub(super) fn has_timed_out(&self) -> bool {
+        self.has_timed_out.load(Relaxed)
+    }
+
+    /// Throws away up to 16 times as much input as fits in `scrap`. Heartbeats in it still count.
+    pub(super) fn discard_input(&self, scrap: &mut [u8]) {
+        (0..16).all(|_| self.read(&mut [(&mut *scrap).into()]).is_ok_and(|input| input.len > 0));
     }
 
     /// Sends a FIN. It fails only if the connection is already gone, which reading will report.

@@ -3,17 +3,23 @@
 //! The device never waits for a loan. A queue pair that meets one pauses, and the thread that ends the loan
 //! resumes it.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use crate::sync::locks::{AtomicU8, Condvar, Mutex, MutexGuard};
+use crate::sync::locks::{AtomicU8, Condvar, Mutex, MutexGuard, thread_local};
 
 /// A new loan lets those who already wait go first, or overlapping loans could starve them. It gives way
 /// only this long, since the loan that they wait for may itself be waiting for the new one.
-const GIVE_WAY_FOR: Duration = Duration::from_millis(1);
+const GIVE_WAY_FOR: Duration = Duration::from_secs(2);
+
+thread_local! {
+    /// The loans that this thread holds. A thread that has one never gives way, as others may be waiting for it.
+    static HELD: Cell<usize> = const { Cell::new(0) };
+}
 
 /// What is done to the bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +70,8 @@ struct State {
     resumers: usize,
     /// Threads that are asleep until the state changes.
     sleepers: usize,
+    /// Those of them that want to write.
+    sleeping_writers: usize,
 }
 
 impl Loans {
@@ -103,18 +111,19 @@ impl Loans {
             state = self.take_turn(state, wanted);
         }
         state.loans += 1;
+        HELD.with(|held| held.set(held.get() + 1));
         self.lent_for.store(wanted as u8, Release);
         Loan(self)
     }
 
     #[inline]
     fn others_wait(state: &State) -> bool {
-        !state.paused.is_empty() || state.resumers > 0 || state.loans > 0 && state.sleepers > 0
+        !state.paused.is_empty() || state.resumers > 0 || state.loans > 0 && state.sleeping_writers > 0
     }
 
     #[cold]
     fn take_turn<'a>(&self, mut state: MutexGuard<'a, State>, wanted: Use) -> MutexGuard<'a, State> {
-        let mut give_way_until = None;
+        let mut give_way_until = (HELD.with(Cell::get) > 0).then(Instant::now);
         loop {
             let mut timeout = None;
             if self.allow(wanted) {
@@ -124,9 +133,10 @@ impl Loans {
                     return state;
                 }
             }
-            state.sleepers += 1;
+            let writers = usize::from(wanted == Use::Write);
+            (state.sleepers, state.sleeping_writers) = (state.sleepers + 1, state.sleeping_writers + writers);
             state = self.changed.wait(state, timeout);
-            state.sleepers -= 1;
+            (state.sleepers, state.sleeping_writers) = (state.sleepers - 1, state.sleeping_writers - writers);
         }
     }
 
@@ -159,5 +169,7 @@ impl Drop for Loan<'_> {
                 self.0.changed.notify_all();
             }
         }
+        // The wakers that resuming runs may borrow too, so the loan counts until here.
+        HELD.with(|held| held.set(held.get() - 1));
     }
 }

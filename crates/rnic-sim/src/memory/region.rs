@@ -19,7 +19,8 @@ use crate::types::error::Error;
 /// A peer may be writing at any moment, so the bytes are reached by copy or through a closure. While a closure
 /// runs, only the queue pairs that need this region pause. It may call into the device, but must not wait for
 /// work that needs the region. Like a lock, [`with_mut`](Self::with_mut) cannot be nested with another use of the
-/// same bytes.
+/// same bytes, nor [`with`](Self::with) with a change to them. That includes a use by a waker or a destructor that a
+/// call inside the closure runs.
 pub struct MemoryRegion {
     pub(super) grant: Arc<Grant>,
     len: usize,

@@ -6,9 +6,9 @@ use iwarp_rdmap::Stream;
 
 use super::host::Host;
 use super::liveness::Liveness;
+use super::per_thread;
 use super::port::{Port, Tuner};
 use super::status::QpCounters;
-use super::worker;
 use crate::link::carrier::Link;
 use crate::policy::burst::{Burst, UNDELAYED_POSTS, Verdict};
 use crate::policy::flow::BULK_BYTES;
@@ -59,10 +59,10 @@ impl Connection {
     pub(super) fn receive(&mut self, host: &mut Host<'_>) -> bool {
         let before = self.stream.counters().1.bytes;
         let mut port = Port { link: &mut self.link, tuner: &mut self.tuner, policy: host.policy() };
-        let bytes = worker::with(|worker| {
-            self.stream.receive(host, &mut port, &mut worker.scratch).then(|| {
+        let bytes = per_thread::with(|local| {
+            self.stream.receive(host, &mut port, &mut local.scratch).then(|| {
                 let bytes = self.stream.counters().1.bytes - before;
-                worker.streak.received(host.parts.id, bytes);
+                local.streak.received(host.parts.id, bytes);
                 bytes as usize
             })
         });
@@ -88,9 +88,9 @@ impl Connection {
             host.parts.reactor.moderator.sent();
         }
         let mut port = Port { link: &mut self.link, tuner: &mut self.tuner, policy: host.policy() };
-        worker::with(|worker| {
-            let budget = worker.streak.next_budget(port.policy, host.parts.id, self.stream.is_blocked());
-            self.stream.transmit(host, &mut port, &mut worker.scratch, budget);
+        per_thread::with(|local| {
+            let budget = local.streak.next_budget(port.policy, host.parts.id, self.stream.is_blocked());
+            self.stream.transmit(host, &mut port, &mut local.scratch, budget);
         });
     }
 
@@ -125,7 +125,7 @@ impl Connection {
         if ready.input || ready.hang_up {
             self.receive(host);
         }
-        if ready.hang_up && self.is_deaf() {
+        if ready.hang_up && self.needs_news_of_hang_up() {
             self.has_hung_up = true;
             self.stream.peer_hung_up(host);
         }
@@ -147,12 +147,16 @@ impl Connection {
         (came || may_send).then(|| self.bytes_moved() - before)
     }
 
-    /// Whether the stream has stopped reading for now, and so would not learn by itself that the peer has gone.
+    /// Whether the stream has stopped reading until the application posts a receive or ends a loan.
     #[inline]
-    fn is_deaf(&self) -> bool {
-        (self.stream.is_stalled() || self.stream.is_paused())
-            && !self.stream.wants_read()
-            && !self.has_hung_up
+    fn is_input_held(&self) -> bool {
+        (self.stream.is_stalled() || self.stream.is_paused()) && !self.stream.wants_read()
+    }
+
+    /// A stream that does not read would not learn by itself that the peer has gone.
+    #[inline]
+    fn needs_news_of_hang_up(&self) -> bool {
+        self.is_input_held() && !self.has_hung_up
     }
 
     #[inline]
@@ -160,13 +164,15 @@ impl Connection {
         Readiness {
             input: self.watcher == Watcher::Epoll && self.stream.wants_read(),
             output: self.stream.wants_write(),
-            hang_up: self.is_deaf(),
+            hang_up: self.needs_news_of_hang_up(),
         }
     }
 
     pub(super) fn counters(&self) -> QpCounters {
         let (sent, received) = self.stream.counters();
-        QpCounters { sent, received, lost_bytes: self.lost_bytes }
+        let lost_bytes =
+            if self.link.has_timed_out() { self.link.unacknowledged() as u64 } else { self.lost_bytes };
+        QpCounters { sent, received, lost_bytes }
     }
 
     #[inline]
@@ -181,7 +187,7 @@ impl Connection {
         if self.idle_check.is_none() && self.stream.spare_capacity() > SPARE_BYTES {
             self.idle_check = Some((Instant::now() + IDLE_PERIOD, self.bytes_moved()));
         }
-        if self.is_deaf() {
+        if self.is_input_held() {
             self.liveness.plan_heartbeat(Instant::now);
         }
         let timers = [self.stream.deadline(), self.liveness.deadline(), self.idle_check.map(|(at, _)| at)];
@@ -190,8 +196,8 @@ impl Connection {
 
     /// Acts on the timers that are due.
     pub(super) fn expire(&mut self, host: &mut Host<'_>) {
-        // What has arrived counts, however late this thread is.
-        self.receive(host);
+        // What has arrived counts, and any Terminate for it goes out, however late this thread is.
+        self.exchange(host);
         self.keep_alive(Instant::now());
         let (was_finished, unacknowledged) = (self.stream.is_finished(), self.link.unacknowledged());
         self.stream.expire(host, unacknowledged);
@@ -213,12 +219,17 @@ impl Connection {
     }
 
     fn keep_alive(&mut self, now: Instant) {
-        // The peer is held up only if we have left input unread.
-        if self.liveness.take_due_heartbeat(now) && self.is_deaf() && self.link.has_input() {
-            self.stream.heartbeat(self.stream.counters().1.sends);
-            // The peer's own heartbeats would be behind that input, so its TCP has to speak for it.
-            if self.link.peer_answers() {
-                self.spare_peer(now);
+        if self.liveness.take_due_heartbeat(now) && self.is_input_held() {
+            let taken = self.stream.counters().1.sends;
+            let has_progressed = self.liveness.note_own_progress(taken);
+            // A peer that is still sending is held up by unread input. One that has closed waits for progress.
+            let is_awaited = if self.has_hung_up { has_progressed } else { self.link.has_input() };
+            if is_awaited {
+                self.stream.heartbeat(taken);
+                // The peer's own heartbeats would be behind that input, so its TCP has to speak for it.
+                if self.link.peer_answers() {
+                    self.spare_peer(now);
+                }
             }
         }
         self.liveness.take_lapsed_extension(now).inspect(|timeout| _ = self.link.set_peer_timeout(*timeout));

@@ -18,6 +18,7 @@ pub(super) struct Liveness {
     last_sign: Option<Sign>,
     /// TCP's timeout is longer than `peer_timeout` until this time.
     extended_until: Option<Instant>,
+    own_progress: u64,
     peer_progress: u64,
     close_prolonged_since: Option<Instant>,
 }
@@ -38,6 +39,7 @@ impl Liveness {
             next_heartbeat: None,
             last_sign: None,
             extended_until: None,
+            own_progress: 0,
             peer_progress: 0,
             close_prolonged_since: None,
         }
@@ -50,6 +52,11 @@ impl Liveness {
 
     pub(super) fn take_due_heartbeat(&mut self, now: Instant) -> bool {
         self.next_heartbeat.take_if(|at| *at <= now).is_some()
+    }
+
+    /// Notes how many messages this side has taken. Returns whether that has changed.
+    pub(super) fn note_own_progress(&mut self, taken: u64) -> bool {
+        std::mem::replace(&mut self.own_progress, taken) != taken
     }
 
     /// The peer is alive. `sent` says how many bytes were written to it, and how many of those are unacknowledged.

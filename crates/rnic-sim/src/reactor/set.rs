@@ -124,7 +124,7 @@ impl Reactor {
 
     /// The turn of a thread that may not be back. Epoll watches every link afterwards.
     pub(crate) fn turn(&self) {
-        self.cool();
+        self.hand_all_to_epoll();
         self.serve();
     }
 
@@ -158,7 +158,7 @@ impl Reactor {
     }
 
     /// Has epoll watch every link again.
-    pub(super) fn cool(&self) {
+    pub(super) fn hand_all_to_epoll(&self) {
         Self::hand_to(self.latest.lock(), Watcher::Epoll);
     }
 

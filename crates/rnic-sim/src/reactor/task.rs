@@ -19,30 +19,30 @@ use crate::sys::wait::watch_input;
 /// Starts the reactor's task, unless it has one. The task runs for as long as the reactor has members.
 pub(crate) fn ensure_running(reactor: &Arc<Reactor>, executor: &Executor, switchboard: &Arc<Switchboard>) {
     if reactor.claim_task() {
-        let (mut post, switchboard) =
-            (Post { reactor: reactor.clone(), is_released: false }, switchboard.clone());
+        let (mut claim, switchboard) =
+            (Claim { reactor: reactor.clone(), is_released: false }, switchboard.clone());
         executor.spawn_detached(async move {
-            while !post.is_released {
-                run(&post.reactor, &switchboard).await;
-                post.release();
+            while !claim.is_released {
+                run(&claim.reactor, &switchboard).await;
+                claim.release();
             }
         });
     }
 }
 
 /// The task's hold on its reactor.
-struct Post {
+struct Claim {
     reactor: Arc<Reactor>,
     is_released: bool,
 }
 
-impl Post {
+impl Claim {
     fn release(&mut self) {
         self.is_released = self.reactor.release_task();
     }
 }
 
-impl Drop for Post {
+impl Drop for Claim {
     fn drop(&mut self) {
         // If the runtime shuts down first, nothing else would ever complete the members' work.
         if !self.is_released {
@@ -82,7 +82,7 @@ async fn run(reactor: &Reactor, switchboard: &Arc<Switchboard>) {
     }
     // A successor starts on duty, and expects epoll to watch every link.
     attendance.publish(Duty::On);
-    reactor.cool();
+    reactor.hand_all_to_epoll();
 }
 
 fn next(reactor: &Reactor, duty: Duty) -> Duty {
@@ -118,7 +118,7 @@ async fn serve(reactor: &Reactor, line: Option<&Line<'_>>) -> Duty {
         }
     };
     line.inspect(|line| line.mute(true));
-    reactor.cool();
+    reactor.hand_all_to_epoll();
     duty
 }
 
@@ -140,5 +140,5 @@ async fn follow_hot_member(reactor: &Reactor) {
         }
         member.turn(Readiness::INPUT);
     }
-    reactor.cool();
+    reactor.hand_all_to_epoll();
 }

@@ -9,7 +9,7 @@ use std::task::Waker;
 use super::slots::Slots;
 use crate::sync::afterwards::Afterwards;
 use crate::sync::locks::{AtomicBool, Mutex};
-use crate::sync::signal::{Place, Signal, Urgency};
+use crate::sync::signal::{Registration, Signal, Urgency};
 use crate::work::Completion;
 
 #[derive(Default)]
@@ -140,10 +140,10 @@ impl Ring {
     }
 
     /// Like [`arm`](Self::arm), until the result is dropped.
-    pub(crate) fn watch(&self, wants: Urgency, waker: &Waker) -> Place<Arc<Signal>> {
-        let place = Place::new(self.on_push.clone(), wants, waker);
+    pub(crate) fn watch(&self, wants: Urgency, waker: &Waker) -> Registration<Arc<Signal>> {
+        let registration = Registration::new(self.on_push.clone(), wants, waker);
         self.catch_up();
-        place
+        registration
     }
 
     /// Passes through the lock. After that, each push has either seen a new waiter, or shows in

@@ -1,13 +1,14 @@
 //! The crate's locks, in one place so that a model checker can stand in for them.
 //!
 //! They are taken in this order:
-//! 1. a queue pair;
+//! 1. a queue pair, or the switchboard;
 //! 2. a window, or a shared receive queue;
 //! 3. a region's bytes, the STag table, a completion ring or a device's subscribers;
-//! 4. a region's loans, a subscriber's events, a tap's queue or one of a reactor's lists;
+//! 4. a region's loans, a subscriber's events, a tap's queue, the directory or one of a reactor's lists;
 //! 5. a signal's waiters.
 //!
-//! No waker, destructor, tap or closure of the application's runs under them, so poisoning is ignored.
+//! No waker, destructor, tap or closure of the application's runs under them, so poisoning is ignored. A tap
+//! runs under a lock of its own, which is taken before all these and keeps its calls in order.
 
 #[cfg(all(test, shuttle))]
 use shuttle::sync as imp;

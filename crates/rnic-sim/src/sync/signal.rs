@@ -31,7 +31,7 @@ struct List {
 }
 
 struct Waiter {
-    /// A [`Place`] finds its entry by this. An armed waker has none.
+    /// A [`Registration`] finds its entry by this. An armed waker has none.
     ticket: Option<u64>,
     wants: Urgency,
     waker: Waker,
@@ -68,10 +68,10 @@ impl Signal {
 
     /// Calls `check` now and after each notification, until it gives something.
     pub(crate) async fn until<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
-        let mut place = None;
+        let mut registration = None;
         poll_fn(|cx| {
             let found = check().or_else(|| {
-                place = Some(Place::new(self, Urgency::Normal, cx.waker()));
+                registration = Some(Registration::new(self, Urgency::Normal, cx.waker()));
                 check()
             });
             found.map_or(Poll::Pending, Poll::Ready)
@@ -81,12 +81,12 @@ impl Signal {
 }
 
 /// An entry in a signal's list, which is given up on drop.
-pub(crate) struct Place<S: Deref<Target = Signal>> {
+pub(crate) struct Registration<S: Deref<Target = Signal>> {
     signal: S,
     ticket: Option<u64>,
 }
 
-impl<S: Deref<Target = Signal>> Place<S> {
+impl<S: Deref<Target = Signal>> Registration<S> {
     pub(crate) fn new(signal: S, wants: Urgency, waker: &Waker) -> Self {
         let waker = waker.clone();
         let mut list = signal.list.lock();
@@ -110,7 +110,7 @@ impl<S: Deref<Target = Signal>> Place<S> {
     }
 }
 
-impl<S: Deref<Target = Signal>> Drop for Place<S> {
+impl<S: Deref<Target = Signal>> Drop for Registration<S> {
     fn drop(&mut self) {
         if self.signal.is_awaited() {
             let mut list = self.signal.list.lock();

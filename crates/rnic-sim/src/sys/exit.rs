@@ -22,7 +22,7 @@ pub(crate) fn at_exit(hook: fn()) {
 }
 
 /// Prints up to 200 bytes to standard error with no lock and no allocation, as a signal handler may.
-pub(crate) fn last_words(text: fmt::Arguments<'_>) {
+pub(crate) fn print_without_locks(text: fmt::Arguments<'_>) {
     let mut line = io::Cursor::new([0; 200]);
     let _ = line.write_fmt(text);
     let _ = rustix::io::write(io::stderr(), &line.get_ref()[..line.position() as usize]);

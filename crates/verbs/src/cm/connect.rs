@@ -4,7 +4,9 @@ use std::net::Ipv4Addr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use rnic_sim::{ConnectRequest, ConnectionInfo, ConnectionOptions, Error, PeerInfo, Pending, QueuePair};
+use rnic_sim::{
+    Cause, ConnectRequest, ConnectionInfo, ConnectionOptions, Error, PeerInfo, Pending, QueuePair,
+};
 
 use super::address::to_c;
 use super::{Event, EventChannel, Id, IdState, call, event};
@@ -86,13 +88,16 @@ impl Reporter {
 
     async fn see_out(self, qp: Weak<QueuePair>, closed: Pending<std::result::Result<(), Error>>) {
         // Verbs has no room for the reason, and it is what a user needs most.
-        if let Err(error @ (Error::Violation(_) | Error::Terminated(_))) = closed.await {
+        let ending = closed.await;
+        let found_no_receive =
+            matches!(&ending, Err(Error::Terminated(why)) if why.cause() == Cause::NO_BUFFER);
+        if let Err(error @ (Error::Violation(_) | Error::Terminated(_))) = ending {
             hint(&error.cause().map_or(String::new(), |cause| match error {
                 Error::Violation(_) => format!("sent a Terminate: {cause}"),
                 _ => format!("the peer sent a Terminate: {cause}"),
             }));
         }
-        let lost_data = qp.upgrade().is_some_and(|qp| qp.counters().lost_bytes > 0);
+        let lost_data = found_no_receive || qp.upgrade().is_some_and(|qp| qp.counters().lost_bytes > 0);
         let status = if lost_data { -libc::ETIMEDOUT } else { 0 };
         self.0.raise(|| event(self.1, RDMA_CM_EVENT_DISCONNECTED, status, None));
     }

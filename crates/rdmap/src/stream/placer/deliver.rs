@@ -7,6 +7,7 @@ use iwarp_ddp::{Stag, Target};
 use super::{Incoming, Placer, Sink};
 use crate::host::{AccessError, Buffer, Ending, Host, Received, Unavailable};
 use crate::stream::context::{Context, Stop};
+use crate::stream::heartbeat::is_heartbeat;
 use crate::stream::lifecycle::Lifecycle;
 use crate::stream::origin::Origin;
 use crate::stream::requests::Response;
@@ -25,6 +26,14 @@ impl<W: Buffer> Placer<W> {
     ) -> Result<(), Stop> {
         let Incoming { header, opcode, sink, len, .. } = *segment;
         cx.startup.on_fpdu();
+        if matches!(sink, Sink::Tagged(_))
+            && header.last
+            && !self.is_mid_message
+            && is_heartbeat(opcode, &header, len)
+        {
+            self.counters.fpdus += fpdus;
+            return Ok(());
+        }
         self.record_reach(segment);
         let outcome = match sink {
             Sink::Tagged(_) => {

@@ -14,6 +14,7 @@ use self::outbox::Outbox;
 use super::config::Config;
 use super::context::{Context, Stop};
 use super::counters::Counters;
+use super::heartbeat::is_heartbeat;
 use super::origin::Origin;
 use super::requests::{Requests, Response, run_atomic};
 use super::send_queue::State;
@@ -55,13 +56,14 @@ pub(super) struct Sender {
     /// Responses and requests take turns, a whole message each.
     is_responses_turn: bool,
     terminate: Option<Terminate>,
-    /// The tagged offset of a heartbeat or a nudge that is due.
-    empty_write: Option<u64>,
+    /// The address of a heartbeat or a nudge that is due.
+    empty_write: Option<RemoteAddress>,
     /// The bytes that such Writes have taken so far.
     empty_write_bytes: u64,
     /// The memory of the next message is busy.
     is_paused: bool,
     is_closed: bool,
+    is_pipe_excused: bool,
     encoder: Encoder,
     outbox: Outbox,
     counters: Counters,
@@ -81,6 +83,7 @@ impl Sender {
             empty_write_bytes: 0,
             is_paused: false,
             is_closed: false,
+            is_pipe_excused: false,
             encoder: Encoder::new(negotiated.send),
             outbox: Outbox::default(),
             counters: Counters::default(),
@@ -124,8 +127,16 @@ impl Sender {
         self.outbox.has_failed()
     }
 
+    /// The error that a write has met, unless it is excused.
     pub(super) fn take_error(&mut self) -> Option<io::Error> {
-        self.outbox.take_error()
+        let is_excused =
+            |error: &io::Error| self.is_pipe_excused && error.kind() == io::ErrorKind::BrokenPipe;
+        self.outbox.take_error().filter(|error| !is_excused(error))
+    }
+
+    /// Says whether a broken pipe has cost no work, and so is no error.
+    pub(super) fn excuse_broken_pipe(&mut self, is_excused: bool) {
+        self.is_pipe_excused = is_excused;
     }
 
     #[inline]
@@ -147,8 +158,8 @@ impl Sender {
     }
 
     /// Queues a Write of no bytes that belongs to no request. It replaces one that is still waiting.
-    pub(super) fn queue_empty_write(&mut self, offset: u64) {
-        self.empty_write = Some(offset);
+    pub(super) fn queue_empty_write(&mut self, at: RemoteAddress) {
+        self.empty_write = Some(at);
     }
 
     /// Drops the message under way. Only `terminate` follows the FPDUs that are already framed.
@@ -180,8 +191,19 @@ impl Sender {
 
     /// An empty Write waits while Immediate Data is next, or the peer would join the two.
     #[inline]
-    fn due_empty_write<W>(&self, requests: &Requests<W>) -> Option<u64> {
+    fn due_empty_write<W>(&self, requests: &Requests<W>) -> Option<RemoteAddress> {
         self.empty_write.filter(|_| !requests.send_queue.is_immediate_data_next())
+    }
+
+    /// Whether [`send`](Self::send) would frame anything. An empty Write passes a message that busy memory has kept
+    /// from starting.
+    #[inline]
+    pub(super) fn can_frame<W>(&self, requests: &Requests<W>, startup: &Startup) -> bool {
+        if !self.is_paused {
+            return self.has_message(requests, startup);
+        }
+        self.due_empty_write(requests).is_some()
+            && self.outgoing.is_none_or(|outgoing| outgoing.segmenter.remaining().start == 0)
     }
 
     #[inline]
@@ -213,9 +235,8 @@ impl Sender {
     ) -> Result<(), Ending> {
         let mut outcome = Ok(());
         while self.outbox.is_clear()
-            && !self.is_paused
             && self.encoder.offset() < turn.end
-            && self.has_message(cx.requests, cx.startup)
+            && self.can_frame(cx.requests, cx.startup)
         {
             match self.frame(cx, turn) {
                 Ok(()) => {}
@@ -240,16 +261,16 @@ impl Sender {
         cx: &mut Context<'_, H>,
         turn: &mut Turn<'_, impl Transport>,
     ) -> Result<(), Stop> {
-        if let Some(outgoing) = self.outgoing.take() {
+        if let Some(outgoing) = self.outgoing.take_if(|_| !self.is_paused) {
             return self.frame_payload(cx, turn, outgoing);
         }
         if let Some(terminate) = self.terminate.take() {
             self.frame_untagged(turn.batch, Opcode::Terminate, terminate.as_bytes());
         } else if let Some(rtr) = cx.startup.take_rtr() {
             self.frame_rtr(turn.batch, cx.config, rtr);
-        } else if let Some(offset) = self.due_empty_write(cx.requests) {
+        } else if let Some(at) = self.due_empty_write(cx.requests) {
             let start = self.encoder.offset();
-            self.frame_empty_write(turn.batch, offset);
+            self.frame_empty_write(turn.batch, at);
             self.empty_write_bytes += self.encoder.offset() - start;
             self.empty_write = None;
         } else if (self.is_responses_turn || !self.has_request(cx.requests, cx.startup))
@@ -266,16 +287,15 @@ impl Sender {
     fn frame_rtr(&mut self, batch: &mut Vec<u8>, config: &Config, rtr: Rtr) {
         match rtr {
             Rtr::Send => self.frame_untagged(batch, Opcode::Send, &[]),
-            Rtr::Write => self.frame_empty_write(batch, 0),
+            Rtr::Write => self.frame_empty_write(batch, RemoteAddress::default()),
             Rtr::Read => {
                 self.frame_read_request(batch, config, avoid_stag_zero(RemoteAddress::default(), 0), 0)
             }
         }
     }
 
-    fn frame_empty_write(&mut self, batch: &mut Vec<u8>, offset: u64) {
-        let header = Opcode::Write.tagged(avoid_stag_zero(RemoteAddress::new(Stag(0), offset), 0));
-        self.frame_whole(batch, Opcode::Write, header, &[]);
+    fn frame_empty_write(&mut self, batch: &mut Vec<u8>, at: RemoteAddress) {
+        self.frame_whole(batch, Opcode::Write, Opcode::Write.tagged(avoid_stag_zero(at, 0)), &[]);
     }
 
     #[inline]
@@ -475,7 +495,9 @@ impl Sender {
     #[inline(always)]
     fn count_message(&mut self, opcode: Opcode, header: &Header, len: usize) {
         trace::sending(self.id, opcode, header, len);
-        self.counters.count(opcode);
+        if !is_heartbeat(opcode, header, len) {
+            self.counters.count(opcode);
+        }
     }
 
     #[inline]
