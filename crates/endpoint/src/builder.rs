@@ -81,6 +81,10 @@ impl Builder {
 
     /// How many bytes of messages may wait for `recv` before the peer is held back: 4 MiB by default. A
     /// message counts as its length and 64 bytes more.
+    ///
+    /// All that the peer sends shares one TCP stream, so its Writes and Reads then wait too. The answers to this
+    /// side's Reads and atomics overtake up to 32 MiB more of unread messages. Beyond that they also wait for a
+    /// `recv`, so a task that both receives and Reads needs a peer that sends no further ahead.
     pub fn unread_bytes(mut self, bytes: usize) -> Self {
         self.unread_bytes = bytes;
         self

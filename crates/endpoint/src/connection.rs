@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rnic_sim::{
-    Access, Atomic, Completion, ConnectionInfo, Error, PeerInfo, QpCounters, RemoteAddress, SendRequest,
+    Access, Atomic, Buffer, Completion, ConnectionInfo, Error, PeerInfo, QpCounters, RemoteAddress,
+    SendRequest,
 };
 use tokio::net::ToSocketAddrs;
 
@@ -74,12 +75,12 @@ impl Connection {
 
     /// Like [`send`](Self::send), with a Solicited Event, an STag to invalidate, or both.
     pub async fn send_with(&self, data: impl Into<Payload>, options: SendOptions) -> Result<(), Error> {
-        let Payload(data) = data.into();
-        let (len, limit) = (data.len(), self.driver().max_message);
+        let data = data.into();
+        let (len, limit) = (data.buffer.len(), self.driver().max_message);
         if len > limit {
             return Err(Error::MessageTooLong { len, limit });
         }
-        self.run(|id| options.request(id, data)).await.map(drop)
+        self.transmit(data, |id, data| options.request(id, data)).await
     }
 
     /// The peer's next message, or `None` after a clean close. The messages that arrived before a close or a
@@ -100,8 +101,7 @@ impl Connection {
     /// Writes to the peer's memory. It returns once TCP has the bytes, and the peer's application is not
     /// told.
     pub async fn write(&self, data: impl Into<Payload>, to: RemoteAddress) -> Result<(), Error> {
-        let Payload(data) = data.into();
-        self.run(|id| SendRequest::write(id, data, to)).await.map(drop)
+        self.transmit(data.into(), |id, data| SendRequest::write(id, data, to)).await
     }
 
     /// Like [`write`](Self::write), and then gives the peer a message with this
@@ -112,8 +112,8 @@ impl Connection {
         to: RemoteAddress,
         immediate: u64,
     ) -> Result<(), Error> {
-        let Payload(data) = data.into();
-        self.run(|id| SendRequest::write_with_immediate(id, data, to, immediate)).await.map(drop)
+        self.transmit(data.into(), |id, data| SendRequest::write_with_immediate(id, data, to, immediate))
+            .await
     }
 
     /// Gives the peer a message with this [`immediate`](Message::immediate) value and no bytes. The peer must
@@ -163,10 +163,11 @@ impl Connection {
     /// operations that are under way finish first. `Ok` means that the peer's stack has taken them all.
     ///
     /// iWARP has no half-close, so the peer can send no more either, but [`recv`](Self::recv) still gives
-    /// what it had sent. The close waits for a receiver that is behind, at either end, and fails if it makes no
-    /// progress for 60 s. Once this future has been polled, the close goes on without it.
+    /// what it had sent. This side keeps up to 64 MiB more of those messages than it usually would, so that
+    /// the close need not wait for a `recv`. The close does wait for a peer that is behind, and fails after 60 s
+    /// without progress. Once this future has been polled, the close goes on without it.
     pub async fn shutdown(&self) -> Result<(), Error> {
-        self.driver().qp.disconnect();
+        self.driver().disconnect();
         self.closed().await
     }
 
@@ -211,7 +212,17 @@ impl Connection {
     }
 
     fn run(&self, make: impl FnOnce(u64) -> SendRequest) -> impl Future<Output = Result<Completion, Error>> {
-        self.driver().requests.run(&self.driver().qp, make)
+        self.driver().requests.run(&self.driver().qp, None, make)
+    }
+
+    /// Like [`run`](Self::run), for a request that carries bytes of the application's.
+    async fn transmit(
+        &self,
+        data: Payload,
+        make: impl FnOnce(u64, Buffer) -> SendRequest,
+    ) -> Result<(), Error> {
+        let (Payload { buffer, hold }, driver) = (data, self.driver());
+        driver.requests.run(&driver.qp, hold, |id| make(id, buffer)).await.map(drop)
     }
 }
 

@@ -21,6 +21,9 @@ const RECEIVE_BYTES: usize = 2 << 20;
 const RECEIVES: (usize, usize) = (2, 64);
 /// What a message weighs in the inbox beyond its bytes, so that empty ones fill it too.
 const MESSAGE_OVERHEAD: usize = 64;
+/// How much more the inbox takes once this side is closing. The peer's FIN lies behind all that TCP holds, which
+/// is 10 MiB at most with Linux's defaults, and a short message weighs up to three times its bytes on the wire.
+const CLOSING_BYTES: usize = 64 << 20;
 
 pub(crate) struct Driver {
     pub(crate) qp: QueuePair,
@@ -28,6 +31,7 @@ pub(crate) struct Driver {
     pub(crate) inbox: Mailbox<Message>,
     pub(crate) retired: Arc<Mutex<Retired>>,
     pub(crate) max_message: usize,
+    unread_bytes: usize,
 }
 
 /// The application's hold on a driver. Dropping it closes the connection in good order.
@@ -50,6 +54,7 @@ impl Owner {
             inbox: Mailbox::new(unread_bytes),
             retired: Arc::new(Mutex::new(Retired::new(retired_bytes))),
             max_message,
+            unread_bytes,
         });
         tokio::spawn(driver.clone().run(recv_cq));
         Ok(Self(driver))
@@ -64,6 +69,12 @@ impl Drop for Owner {
 }
 
 impl Driver {
+    /// Begins a close in good order, and keeps the messages that are still on their way.
+    pub(crate) fn disconnect(&self) {
+        self.inbox.widen(self.unread_bytes.saturating_add(CLOSING_BYTES));
+        self.qp.disconnect();
+    }
+
     fn run(self: Arc<Self>, recv_cq: CompletionQueue) -> impl Future<Output = ()> {
         // The guard is made out here because a runtime may drop a task that it has never polled.
         let driver = self.clone();

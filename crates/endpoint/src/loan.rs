@@ -34,7 +34,10 @@ static REMEMBERED_IN_PROCESS: AtomicUsize = AtomicUsize::new(0);
 /// |---|---|---|---|
 /// | [`revoke`](Self::revoke) | the peer has finished, or is not trusted | terminates | terminates |
 /// | [`retire`](Self::retire), or drop | you gave up waiting | harms nothing | gets the true bytes |
-pub struct Loan {
+pub struct Loan(Arc<Term>);
+
+/// What a loan shares with its slices. Whichever of them is dropped last retires the loan.
+struct Term {
     /// `None` only once the loan has ended.
     lent: Option<Lent>,
     retired: Weak<Mutex<Retired>>,
@@ -56,7 +59,8 @@ impl Loan {
     ) -> Result<Self, Error> {
         let capacity = bytes.capacity();
         let region = qp.pd().register(bytes, RegionOptions::new(access).only_for(qp))?;
-        Ok(Self { lent: Some(Lent { region, access, capacity }), retired: Arc::downgrade(retired) })
+        let lent = Some(Lent { region, access, capacity });
+        Ok(Self(Arc::new(Term { lent, retired: Arc::downgrade(retired) })))
     }
 
     /// The address of the first byte, for the peer. Add a number to it for a later byte.
@@ -94,16 +98,20 @@ impl Loan {
         self.region().with_mut(f)
     }
 
-    /// Some of the bytes, to send or write on the same connection without a copy. Ending the loan before
-    /// that operation has finished may end the connection.
+    /// Some of the bytes, to send or write on the same connection without a copy. They last until that
+    /// operation has finished, even if its future is dropped and the loan ends first.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Payload, Error> {
-        self.region().slice(range).map(Payload)
+        Ok(Payload { buffer: self.region().slice(range)?, hold: Some(self.0.clone()) })
     }
 
     /// Ends the loan strictly, and gives the bytes back. From now on the peer cannot touch them, and an
-    /// attempt terminates the connection.
+    /// attempt terminates the connection. The bytes are copied only if a [`slice`](Self::slice) is still in use.
     pub fn revoke(mut self) -> Vec<u8> {
-        self.lent.take().map(|lent| lent.region.deregister()).unwrap_or_default()
+        if let Some(lent) = Arc::get_mut(&mut self.0).and_then(|term| term.lent.take()) {
+            return lent.region.deregister();
+        }
+        self.region().revoke();
+        self.to_vec()
     }
 
     /// Ends the loan so that a peer which is late does no harm. Dropping a loan does the same, so a timeout
@@ -119,11 +127,11 @@ impl Loan {
     pub fn retire(self) {}
 
     fn region(&self) -> &MemoryRegion {
-        &self.lent.as_ref().expect("ending a loan consumes it").region
+        &self.0.lent.as_ref().expect("ending a loan consumes it").region
     }
 }
 
-impl Drop for Loan {
+impl Drop for Term {
     fn drop(&mut self) {
         if let Some(lent) =
             self.lent.take().filter(|lent| lent.access != Access::LOCAL && lent.region.is_valid())

@@ -16,8 +16,6 @@ use crate::sync::{Mutex, OnDrop};
 const WAKE_ALL_UP_TO: usize = 16;
 
 pub(crate) struct Mailbox<T> {
-    /// The filler waits once the items weigh this much.
-    capacity: usize,
     state: Mutex<State<T>>,
     waiting_takers: AtomicUsize,
     has_item: Notify,
@@ -28,17 +26,25 @@ struct State<T> {
     /// Each with its weight.
     items: VecDeque<(T, usize)>,
     weight: usize,
+    /// The filler waits once the items weigh this much.
+    capacity: usize,
     /// Why no more items will come.
     ending: Option<Error>,
     /// Nobody is left to take an item.
     abandoned: bool,
 }
 
+impl<T> State<T> {
+    fn is_full(&self) -> bool {
+        self.weight >= self.capacity
+    }
+}
+
 impl<T> Mailbox<T> {
     pub(crate) fn new(capacity: usize) -> Self {
+        let (items, capacity) = (VecDeque::new(), capacity.max(1));
         Self {
-            capacity: capacity.max(1),
-            state: Mutex::new(State { items: VecDeque::new(), weight: 0, ending: None, abandoned: false }),
+            state: Mutex::new(State { items, weight: 0, capacity, ending: None, abandoned: false }),
             waiting_takers: AtomicUsize::new(0),
             has_item: Notify::new(),
             has_room: Notify::new(),
@@ -54,7 +60,7 @@ impl<T> Mailbox<T> {
             }
             state.items.push_back((item, weight));
             state.weight += weight;
-            state.weight >= self.capacity
+            state.is_full()
         };
         if self.waiting_takers.load(SeqCst) <= WAKE_ALL_UP_TO {
             self.has_item.notify_waiters();
@@ -63,7 +69,7 @@ impl<T> Mailbox<T> {
         }
         while full {
             self.has_room.notified().await;
-            full = self.state.lock().weight >= self.capacity;
+            full = self.state.lock().is_full();
         }
     }
 
@@ -89,13 +95,20 @@ impl<T> Mailbox<T> {
     fn try_take(&self) -> Option<Result<T, Error>> {
         let mut state = self.state.lock();
         let Some((item, weight)) = state.items.pop_front() else { return state.ending.clone().map(Err) };
-        let made_room = state.weight >= self.capacity && state.weight - weight < self.capacity;
+        let was_full = state.is_full();
         state.weight -= weight;
+        let made_room = was_full && !state.is_full();
         drop(state);
         if made_room {
             self.has_room.notify_one();
         }
         Some(Ok(item))
+    }
+
+    /// Raises the capacity.
+    pub(crate) fn widen(&self, capacity: usize) {
+        self.state.lock().capacity = capacity;
+        self.has_room.notify_one();
     }
 
     /// Says why no more items will come. The first reason stands.

@@ -6,6 +6,8 @@ use std::ops::Deref;
 use bytes::Bytes;
 use rnic_sim::{Buffer, Completion, SendRequest, Stag};
 
+use crate::requests::Hold;
+
 /// A Send from the peer, or its Immediate Data. It derefs to its bytes.
 #[derive(Clone)]
 pub struct Message {
@@ -103,17 +105,21 @@ impl fmt::Debug for Message {
 ///
 /// To send the same large buffer many times, clone a [`Bytes`].
 #[derive(Debug)]
-pub struct Payload(pub(crate) Buffer);
+pub struct Payload {
+    pub(crate) buffer: Buffer,
+    /// The loan that the bytes lie in, if any.
+    pub(crate) hold: Option<Hold>,
+}
 
 impl From<Buffer> for Payload {
     fn from(buffer: Buffer) -> Self {
-        Self(buffer)
+        Self { buffer, hold: None }
     }
 }
 
 impl From<Vec<u8>> for Payload {
     fn from(bytes: Vec<u8>) -> Self {
-        Self(bytes.into())
+        Buffer::from(bytes).into()
     }
 }
 
@@ -125,7 +131,7 @@ impl From<String> for Payload {
 
 impl From<Bytes> for Payload {
     fn from(bytes: Bytes) -> Self {
-        Self(bytes.into())
+        Buffer::from(bytes).into()
     }
 }
 
@@ -137,13 +143,13 @@ impl From<Message> for Payload {
 
 impl<const N: usize> From<[u8; N]> for Payload {
     fn from(bytes: [u8; N]) -> Self {
-        Self(Buffer::inline(&bytes))
+        Buffer::inline(&bytes).into()
     }
 }
 
 impl<T: AsRef<[u8]> + ?Sized> From<&T> for Payload {
     fn from(bytes: &T) -> Self {
-        Self(Buffer::inline(bytes.as_ref()))
+        Buffer::inline(bytes.as_ref()).into()
     }
 }
 

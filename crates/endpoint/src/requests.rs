@@ -1,7 +1,9 @@
 //! Outgoing operations: each waits for room in the send queue, and then for its own completion.
 
+use std::any::Any;
 use std::future::poll_fn;
 use std::mem;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use rnic_sim::{Completion, CompletionQueue, Error, QueuePair, SendRequest};
@@ -11,8 +13,11 @@ use tokio::sync::Semaphore;
 use crate::completions::SendCompletions;
 use crate::sync::Mutex;
 
-/// How many operations are posted at once. It is twice the largest ORD, so that Reads alone cannot fill it.
+/// How many operations are posted at once. It is twice the largest ORD, so that it never limits Reads.
 pub(crate) const SEND_DEPTH: usize = 256;
+
+/// Something that must live until a request has completed, even if the request's future is dropped.
+pub(crate) type Hold = Arc<dyn Any + Send + Sync>;
 
 pub(crate) struct Requests {
     completions: SendCompletions,
@@ -33,7 +38,9 @@ enum Slot {
     Awaited(Waker),
     Completed(Completion),
     /// The future was dropped. The request goes on, and its completion frees the slot.
-    Cancelled,
+    Cancelled {
+        _hold: Option<Hold>,
+    },
 }
 
 impl Requests {
@@ -46,6 +53,7 @@ impl Requests {
     pub(crate) async fn run(
         &self,
         qp: &QueuePair,
+        hold: Option<Hold>,
         make: impl FnOnce(u64) -> SendRequest,
     ) -> Result<Completion, Error> {
         let place = self.room.acquire().await.map_err(|_| Error::Aborted)?;
@@ -56,7 +64,7 @@ impl Requests {
         }
         // The completion gives the place back, whether or not this future lives to see it.
         place.forget();
-        let mut posted = Posted { table: &self.table, key: Some(key) };
+        let mut posted = Posted { table: &self.table, key: Some(key), hold };
         self.route();
         poll_fn(|cx| posted.poll(cx)).await.ok()
     }
@@ -75,7 +83,7 @@ impl Requests {
             let mut table = self.table.lock();
             let key = completion.id as usize;
             let before = mem::replace(&mut table.slots[key], Slot::Completed(completion));
-            let unwanted = matches!(before, Slot::Cancelled).then(|| table.slots.remove(key));
+            let unwanted = matches!(before, Slot::Cancelled { .. }).then(|| table.slots.remove(key));
             table.outstanding -= 1;
             let all_done = table.outstanding == 0;
             // A waker, and the destructor of a buffer, are the application's code.
@@ -108,6 +116,7 @@ impl Table {
 struct Posted<'a> {
     table: &'a Mutex<Table>,
     key: Option<usize>,
+    hold: Option<Hold>,
 }
 
 impl Posted<'_> {
@@ -131,10 +140,8 @@ impl Drop for Posted<'_> {
     fn drop(&mut self) {
         let Some(key) = self.key else { return };
         let mut table = self.table.lock();
-        let before = mem::replace(&mut table.slots[key], Slot::Cancelled);
-        if matches!(before, Slot::Completed(_)) {
-            table.slots.remove(key);
-        }
-        drop((table, before));
+        let before = mem::replace(&mut table.slots[key], Slot::Cancelled { _hold: self.hold.take() });
+        let unwanted = matches!(before, Slot::Completed(_)).then(|| table.slots.remove(key));
+        drop((table, before, unwanted));
     }
 }

@@ -72,6 +72,26 @@ fn a_shutdown_keeps_the_messages_that_are_on_their_way() {
 }
 
 #[test]
+fn a_shutdown_does_not_wait_for_its_own_caller_to_receive() {
+    on_both_runtimes(async || {
+        let (client, server) = pair_with(narrow()).await;
+        let flood = server.clone();
+        let sender = tokio::spawn(async move {
+            let mut sent = 0;
+            while flood.send(pattern(sent, 50_000)).await.is_ok() {
+                sent += 1;
+            }
+            sent
+        });
+        until_stalled(|| server.counters().sent.bytes).await;
+        client.shutdown().await.unwrap();
+        for n in 0..sender.await.unwrap() {
+            assert!(client.recv().await.unwrap().unwrap() == pattern(n, 50_000));
+        }
+    });
+}
+
+#[test]
 fn a_receiver_that_is_behind_can_still_read() {
     on_both_runtimes(async || {
         let (client, server) = pair_with(narrow()).await;

@@ -1,10 +1,11 @@
 //! The two ways to end a loan.
 
+use std::pin::pin;
 use std::time::Duration;
 
-use iwarp_endpoint::{Access, Builder, Connection, Error};
+use iwarp_endpoint::{Access, Builder, Connection, Error, SendOptions};
 
-use crate::{on_both_runtimes, pair, pair_with, pattern};
+use crate::{narrow, on_both_runtimes, pair, pair_with, pattern, poll_once};
 
 /// A message goes there and back, behind all that `from` has written.
 async fn assert_alive(from: &Connection, to: &Connection) {
@@ -28,6 +29,63 @@ fn a_call_that_times_out_survives_its_late_answer() {
         server.write(pattern(1, 200_000), late.unwrap()).await.unwrap();
         assert_alive(&server, &client).await;
         assert!(next.revoke() == [0; 200_000]);
+    });
+}
+
+#[test]
+fn a_loan_may_end_while_a_cancelled_send_still_needs_its_bytes() {
+    const LEN: usize = 4 << 20;
+    on_both_runtimes(async || {
+        for access in [Access::LOCAL, Access::REMOTE_WRITE, Access::REMOTE_READ] {
+            for revokes in [false, true] {
+                let (client, server) = pair_with(narrow().max_message(LEN).retired_bytes(0)).await;
+                // These use up the server's receives, so that the long message has to wait.
+                for _ in 0..3 {
+                    client.send("").await.unwrap();
+                }
+                let loan = client.lend(pattern(0, LEN), access).unwrap();
+                assert!(poll_once(pin!(client.send(loan.slice(..).unwrap()))).is_pending());
+                if revokes {
+                    assert!(loan.revoke() == pattern(0, LEN));
+                } else {
+                    loan.retire();
+                }
+                for len in [0, 0, 0, LEN] {
+                    assert!(server.recv().await.unwrap().unwrap() == pattern(0, len));
+                }
+                assert_alive(&client, &server).await;
+            }
+        }
+    });
+}
+
+#[test]
+fn a_slice_neither_weakens_a_revoke_nor_outlasts_its_operation() {
+    on_both_runtimes(async || {
+        let (client, server) = pair().await;
+        let bytes = vec![1; 4];
+        let (address, loan) = (bytes.as_ptr(), server.lend(bytes, Access::REMOTE_WRITE).unwrap());
+        server.send(loan.slice(..).unwrap()).await.unwrap();
+        let bytes = loan.revoke();
+        assert_eq!(bytes.as_ptr(), address, "the bytes were copied");
+
+        let loan = server.lend(vec![1; 4], Access::REMOTE_WRITE).unwrap();
+        let (at, _slice) = (loan.remote(), loan.slice(..).unwrap());
+        assert_eq!(loan.revoke(), [1; 4]);
+        client.write("late", at).await.unwrap();
+        assert!(matches!(client.read(at, 0).await, Err(Error::Terminated(_))));
+    });
+}
+
+#[test]
+fn a_late_reply_may_invalidate_a_retired_loan() {
+    on_both_runtimes(async || {
+        let (client, server) = pair().await;
+        for access in [Access::REMOTE_WRITE, Access::REMOTE_READ] {
+            let stag = client.lend(vec![0; 8], access).unwrap().remote().stag;
+            server.send_with("late", SendOptions::new().invalidate(stag)).await.unwrap();
+            assert_eq!(client.recv().await.unwrap().unwrap().invalidated(), Some(stag));
+        }
     });
 }
 
