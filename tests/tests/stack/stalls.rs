@@ -21,6 +21,22 @@ fn stall(client: &QueuePair, server: &QueuePair, count: usize) {
 }
 
 #[test]
+fn a_hang_up_is_reported_while_sends_still_wait() {
+    let (client, server) = Endpoint::pair_with(&defaults(), &patient().close_timeout(Duration::MAX));
+    stall(&client.qp, &server.qp, 2);
+    let mut hung_up = server.qp.hung_up();
+    assert!(hung_up.wait_timeout(Duration::from_millis(20)).is_none());
+    client.qp.disconnect();
+    finish(hung_up);
+    for id in 0..2 {
+        server.receive(id, 1);
+        assert_eq!(server.next().into_data(), b"x");
+    }
+    finish(server.qp.closed()).unwrap();
+    finish(client.qp.hung_up());
+}
+
+#[test]
 fn a_receiver_may_read_before_it_posts_the_receive() {
     let (client, server) = Endpoint::pair_with(&defaults(), &patient());
     let region = client.pd.register(pattern(1 << 20), rnic_sim::Access::REMOTE_READ).unwrap();

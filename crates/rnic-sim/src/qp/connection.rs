@@ -28,7 +28,7 @@ pub(crate) struct Connection {
     pub(super) interest: Readiness,
     pub(super) watcher: Watcher,
     /// The stream has been told that the peer has hung up, which epoll would go on reporting.
-    has_hung_up: bool,
+    pub(super) has_hung_up: bool,
     pub(super) burst: Burst,
     tuner: Tuner,
     liveness: Liveness,

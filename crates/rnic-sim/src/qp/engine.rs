@@ -33,7 +33,7 @@ pub(crate) struct Engine {
     state: Mutex<State>,
     /// Threads that wait for the lock. A poller would otherwise retake it before they wake.
     contenders: AtomicUsize,
-    /// Notified when the queue pair ends, and when its link is closed.
+    /// Notified when the peer hangs up, when the queue pair ends, and when its link is closed.
     on_finish: Signal,
 }
 
@@ -178,6 +178,16 @@ impl Engine {
         ending
     }
 
+    /// Resolves once the peer will send nothing new, or there is an ending.
+    pub(super) async fn hung_up(&self) {
+        self.parts.reactor.hand_over();
+        let is_over = || {
+            let State { queues, connection, .. } = &*self.lock().state;
+            queues.ending.is_some() || connection.as_ref().is_some_and(|connection| connection.has_hung_up)
+        };
+        self.on_finish.until(|| is_over().then_some(())).await;
+    }
+
     /// Returns once the tap has seen all the bytes so far, which another thread may still be showing it.
     pub(super) fn await_tap(&self) {
         let recording = self.lock().state.recording.clone();
@@ -307,6 +317,11 @@ impl Locked<'_> {
         }
         self.announce();
         self.detach(Link::linger_in_background);
+    }
+
+    #[cold]
+    pub(super) fn announce_hang_up(&mut self) {
+        self.engine.on_finish.notify(Urgency::Normal, &mut self.afterwards);
     }
 
     /// Flushes the receives. The first time, it also says that all work is back.

@@ -116,6 +116,14 @@ impl QueuePair {
         })
     }
 
+    /// Resolves once the peer has closed or reset the connection, even if its last Sends still wait for receives,
+    /// or once the queue pair has ended. Each such Send now waits only for the close timeout, so post receives
+    /// for them. Dropping the result changes nothing.
+    pub fn hung_up(&self) -> Pending<()> {
+        let engine = self.0.clone();
+        Pending::new(&self.0.config().context().executor, async move { engine.hung_up().await })
+    }
+
     /// Where it is in its life.
     pub fn state(&self) -> QpState {
         self.0.state()

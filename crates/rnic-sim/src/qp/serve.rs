@@ -15,7 +15,11 @@ use crate::work::Work;
 
 impl Member for Engine {
     fn turn(&self, ready: Readiness) {
-        self.lock().drive(|connection, host| connection.serve(host, ready));
+        let mut locked = self.lock();
+        locked.drive(|connection, host| connection.serve(host, ready));
+        if ready.hang_up {
+            locked.announce_hang_up();
+        }
     }
 
     fn try_turn(&self) -> u64 {
