@@ -73,18 +73,22 @@ impl Builder {
     /// and Reads are not bound by it.
     ///
     /// iWARP does not tell the peer, so give both ends the same. A longer `send` fails and harms nothing,
-    /// but a longer message from the peer ends the connection. Each connection reserves room for two.
+    /// but a longer message from the peer ends the connection.
+    ///
+    /// Each connection allocates room for two, or up to 256 KiB for more short ones. So lower it in a server with
+    /// thousands of clients.
     pub fn max_message(mut self, bytes: usize) -> Self {
         self.max_message = bytes;
         self
     }
 
     /// How many bytes of messages may wait for `recv` before the peer is held back: 4 MiB by default. A
-    /// message counts as its length and 64 bytes more.
+    /// message counts as its length and 64 bytes more. Once the peer has closed, all that is left of its messages
+    /// is taken in, so they wait for any length of time.
     ///
     /// All that the peer sends shares one TCP stream, so its Writes and Reads then wait too. The answers to this
     /// side's Reads and atomics overtake up to 32 MiB more of unread messages. Beyond that they also wait for a
-    /// `recv`, so a task that both receives and Reads needs a peer that sends no further ahead.
+    /// `recv`, and the connection fails if none comes in 60 s.
     pub fn unread_bytes(mut self, bytes: usize) -> Self {
         self.unread_bytes = bytes;
         self

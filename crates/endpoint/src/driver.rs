@@ -4,6 +4,7 @@
 //! completions that come late. While the inbox is full it posts nothing. The device then stops reading, and
 //! TCP holds the peer back. The task outlives the handles until the connection has closed.
 
+use std::future::pending;
 use std::sync::Arc;
 
 use rnic_sim::{CompletionQueue, Error, ProtectionDomain, QueuePair, RecvRequest};
@@ -16,13 +17,13 @@ use crate::requests::{Requests, SEND_DEPTH};
 use crate::sync::{Mutex, OnDrop};
 
 /// The posted receives take about this much memory,
-const RECEIVE_BYTES: usize = 2 << 20;
+const RECEIVE_BYTES: usize = 256 << 10;
 /// but their number stays within these bounds.
 const RECEIVES: (usize, usize) = (2, 64);
 /// What a message weighs in the inbox beyond its bytes, so that empty ones fill it too.
 const MESSAGE_OVERHEAD: usize = 64;
 /// How much more the inbox takes once this side is closing. The peer's FIN lies behind all that TCP holds, which
-/// is 10 MiB at most with Linux's defaults, and a short message weighs up to three times its bytes on the wire.
+/// is usually a few MiB. There is a bound because a peer might never close.
 const CLOSING_BYTES: usize = 64 << 20;
 
 pub(crate) struct Driver {
@@ -102,11 +103,23 @@ impl Driver {
             }
             let message = Message::new(&received);
             let weight = message.len() + MESSAGE_OVERHEAD;
-            self.inbox.put(message, weight).await;
+            tokio::select! {
+                biased;
+                () = self.inbox.put(message, weight) => {}
+                () = self.make_room_after_hang_up() => {}
+            }
             if let Err(refused) = self.qp.post_recv(RecvRequest::new(0, received.buffer)) {
                 return refused.error;
             }
         }
+    }
+
+    /// Lets the inbox take all that a peer which has gone left in TCP's buffer. The device would keep those
+    /// messages only for the close timeout. It never returns.
+    async fn make_room_after_hang_up(&self) {
+        self.qp.hung_up().await;
+        self.inbox.widen(usize::MAX);
+        pending().await
     }
 
     /// Leaves no future waiting for the task. The connection is still open only if the runtime is stopping.

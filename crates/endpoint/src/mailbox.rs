@@ -105,9 +105,11 @@ impl<T> Mailbox<T> {
         Some(Ok(item))
     }
 
-    /// Raises the capacity.
+    /// Raises the capacity to at least this.
     pub(crate) fn widen(&self, capacity: usize) {
-        self.state.lock().capacity = capacity;
+        let mut state = self.state.lock();
+        state.capacity = state.capacity.max(capacity);
+        drop(state);
         self.has_room.notify_one();
     }
 

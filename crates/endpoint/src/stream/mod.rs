@@ -212,7 +212,8 @@ impl StreamBuilder {
     }
 
     /// How many unread bytes this side holds before the peer must wait: from 2 bytes to 1 GiB, and 2 MiB by
-    /// default. A long path needs twice its bandwidth-delay product.
+    /// default. A long path needs twice its bandwidth-delay product. Each stream allocates its whole window, so
+    /// lower it in a server with thousands of clients.
     pub fn window(mut self, bytes: usize) -> Self {
         self.window = bytes;
         self

@@ -23,7 +23,7 @@ fn a_slow_receiver_holds_the_sender_back_and_loses_nothing() {
                     client.send(if len == 0 { Vec::new() } else { pattern(n, len) }).await.unwrap();
                     progress.fetch_add(1, SeqCst);
                 }
-                client.shutdown().await
+                client
             });
             until_stalled(|| sent.load(SeqCst)).await;
             let taken_in = server.counters().received.sends;
@@ -32,8 +32,8 @@ fn a_slow_receiver_holds_the_sender_back_and_loses_nothing() {
                 let message = server.recv().await.unwrap().unwrap();
                 assert!(message.len() == len && (len == 0 || message == pattern(n, len)));
             }
+            sender.await.unwrap().shutdown().await.unwrap();
             assert!(server.recv().await.unwrap().is_none());
-            sender.await.unwrap().unwrap();
         }
     });
 }
@@ -53,6 +53,23 @@ fn a_receiver_may_pause_for_longer_than_the_peer_timeout() {
             assert!(server.recv().await.unwrap().unwrap() == pattern(n, 1 << 20));
         }
         sender.await.unwrap();
+    });
+}
+
+#[test]
+fn a_receiver_may_pause_for_any_time_once_the_sender_has_closed() {
+    on_both_runtimes(async || {
+        let (client, server) = pair_with(narrow()).await;
+        for n in 0..100 {
+            client.send(pattern(n, 100)).await.unwrap();
+        }
+        // The close ends before any `recv`, so no timer is left that could run out.
+        client.shutdown().await.unwrap();
+        server.closed().await.unwrap();
+        for n in 0..100 {
+            assert_eq!(server.recv().await.unwrap().unwrap(), pattern(n, 100));
+        }
+        assert!(server.recv().await.unwrap().is_none());
     });
 }
 
