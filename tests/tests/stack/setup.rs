@@ -78,6 +78,8 @@ fn private_data_crosses_whole_up_to_its_limits() {
     for (revision, long, most) in [(2, false, 251), (1, false, 255), (2, true, 508), (1, true, 512)] {
         let options = |len| defaults().revision(revision).long_private_data(long).private_data(pattern(len));
         let (client, server) = (Endpoint::default(), Endpoint::default());
+        let refused = server.pd.device().listen("127.0.0.1:0", &options(most + 1));
+        assert!(matches!(refused, Err(Error::InvalidArgument(_))));
         let listener = server.listen(&options(most));
         let refused = finish(client.qp.connect(listener.local_addr(), &options(most + 1)));
         assert!(matches!(refused, Err(Error::InvalidArgument(_))));

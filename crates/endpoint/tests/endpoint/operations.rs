@@ -130,7 +130,7 @@ fn a_message_over_the_receivers_limit_ends_the_connection_with_both_sizes() {
         let client = Connection::connect(listener.local_addr()).await.unwrap();
         client.send(vec![0; 1234]).await.unwrap();
         let text = listener.accept().await.unwrap().recv().await.unwrap_err().to_string().replace(',', "");
-        assert!(text.contains("1234") && text.contains("1000"), "{text}");
+        assert!(["1234", "1000", "max_message"].iter().all(|part| text.contains(part)), "{text}");
         assert!(matches!(client.recv().await, Err(Error::Terminated(_))));
     });
 }

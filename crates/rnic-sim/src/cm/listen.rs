@@ -55,7 +55,7 @@ impl Listener {
         socket: TcpListener,
         options: &ConnectionOptions,
     ) -> Result<Self, Error> {
-        options.mpa.request(&[]).map_err(Error::from_mpa)?;
+        options.mpa.request(&options.private_data).map_err(Error::from_mpa)?;
         options.before_handshake((&socket).into())?;
         SockRef::from(&socket).listen(TCP_BACKLOG)?;
         socket.set_nonblocking(true)?;

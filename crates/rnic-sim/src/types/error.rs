@@ -188,7 +188,8 @@ fn advice(terminate: &Terminate) -> &'static str {
             "; the receiver must post a receive before each Send arrives, or set ConnectionOptions::receive_wait"
         }
         Cause::TOO_LONG if is_about_a_send => {
-            "; the receiver must post a buffer as long as the Send (a Vec counts by its length, not its capacity)"
+            "; the receiver must post a buffer as long as the Send (a Vec counts by its length, not its capacity), \
+             or raise max_message if it uses iwarp-endpoint"
         }
         _ => "",
     }
