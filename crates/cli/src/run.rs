@@ -21,6 +21,9 @@ pub(crate) struct Args {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
+    /// Fail the calls that an adapter would refuse, and report misused buffers and what is left at exit
+    #[arg(long)]
+    strict: bool,
     #[command(flatten)]
     wire: Wire,
 }
@@ -40,6 +43,9 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     for (flag, value) in args.wire.settings() {
         command
             .env(format!("IWARP_{}", flag.to_uppercase().replace('-', "_")), value.as_deref().unwrap_or("1"));
+    }
+    if args.strict {
+        command.env("IWARP_STRICT", "1");
     }
     if let Some(file) = &args.wire.startup.pcap {
         args.wire.startup.capture().context(Exit(125, "cannot record".into()))?;

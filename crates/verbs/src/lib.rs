@@ -14,4 +14,6 @@ mod channel;
 mod cm;
 mod ibv;
 mod process;
+#[allow(dead_code, reason = "the calls into it follow")]
+mod strict;
 mod unsupported;
