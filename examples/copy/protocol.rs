@@ -13,7 +13,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rnic_sim::{Completion, CompletionQueue};
+use iwarp_endpoint::{Connection, Message};
 
 /// Small enough to stay in the processor's cache between the checksum and the socket.
 pub(crate) const CHUNK: usize = 256 << 10;
@@ -69,8 +69,9 @@ impl Offer {
     }
 }
 
-pub(crate) fn next(cq: &CompletionQueue) -> Result<Completion> {
-    cq.wait_timeout(PATIENCE).context("the other end has gone silent")
+pub(crate) async fn next(lane: &Connection) -> Result<Message> {
+    let received = tokio::time::timeout(PATIENCE, lane.recv()).await;
+    received.context("the other end has gone silent")??.context("the other end has gone")
 }
 
 pub(crate) fn verdict(outcome: &Result<()>) -> Vec<u8> {

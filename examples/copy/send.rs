@@ -1,94 +1,64 @@
 //! The sender: Writes chunks for as long as it has credits.
 
-use anyhow::{Context, Result, ensure};
-use rnic_sim::{
-    Buffer, Completion, CompletionKind, CompletionQueue, ConnectionOptions, Device, Error, ProtectionDomain,
-    QueuePair, RecvRequest, RemoteAddress, SendRequest,
-};
+use anyhow::{Result, ensure};
+use iwarp_endpoint::{Connection, Error, RemoteAddress};
 
 use crate::file::Source;
-use crate::protocol::{self, MAX_LANES, MAX_VERDICT, Offer, SLOTS, STORED};
+use crate::protocol::{self, MAX_VERDICT, Offer, SLOTS, STORED};
 
-struct Lane {
-    qp: QueuePair,
-    slots: Vec<RemoteAddress>,
-    credits: usize,
-}
+type Lane = (Connection, Vec<RemoteAddress>);
 
-struct Sender {
-    cq: CompletionQueue,
-    lanes: Vec<Lane>,
-    /// Buffers that completions have given back.
-    spare: Vec<Vec<u8>>,
-    stored: bool,
-}
-
-pub(crate) fn send(source: &mut Source, offer: &Offer, to: &str) -> Result<blake3::Hash> {
-    let device = Device::new()?;
-    let (pd, cq) = (device.create_pd(), device.create_cq(MAX_LANES * SLOTS * 4)?);
-    let lanes = (0..offer.lanes).map(|lane| Lane::connect(&pd, &cq, &Offer { lane, ..offer.clone() }, to));
-    let mut sender = Sender { lanes: lanes.collect::<Result<_>>()?, cq, spare: Vec::new(), stored: false };
-
-    for (lane, slot, len) in offer.chunks() {
-        while let Some(done) = sender.cq.poll() {
-            sender.complete(done)?;
-        }
-        while sender.lanes[lane].credits == 0 {
-            sender.complete(protocol::next(&sender.cq)?)?;
-        }
-        let mut chunk = sender.spare.pop().unwrap_or_default();
-        chunk.resize(len, 0);
+/// Reading the file blocks the runtime, which has nothing else to do.
+#[tokio::main(flavor = "current_thread")]
+pub(crate) async fn send(source: &mut Source, offer: &Offer, to: &str) -> Result<blake3::Hash> {
+    let mut lanes = Vec::new();
+    for lane in 0..offer.lanes {
+        lanes.push(connect(&Offer { lane, ..offer.clone() }, to).await?);
+    }
+    for (number, (lane, slot, len)) in offer.chunks().enumerate() {
+        let (connection, slots) = &lanes[lane];
+        let mut chunk = vec![0; len];
         source.read(&mut chunk)?;
-        let lane = &mut sender.lanes[lane];
-        lane.credits -= 1;
-        // The Send is delivered only after the Write is placed (RFC 5040 5.5).
-        let notice = SendRequest::send(0, Buffer::empty()).unsignaled();
-        lane.qp.post_send_list([SendRequest::write(0, chunk, lane.slots[slot]), notice])?;
-    }
-
-    let digest = source.finish()?;
-    sender.lanes[0].qp.post_send(SendRequest::send(0, Buffer::inline(digest.as_bytes())))?;
-    while !sender.stored {
-        sender.complete(protocol::next(&sender.cq)?)?;
-    }
-    // Only now may the receiver close, so that no lane's end overtakes the verdict.
-    sender.lanes.iter().for_each(|lane| lane.qp.disconnect());
-    Ok(digest)
-}
-
-impl Lane {
-    fn connect(pd: &ProtectionDomain, cq: &CompletionQueue, offer: &Offer, to: &str) -> Result<Self> {
-        let qp = pd.create_qp(cq)?;
-        qp.post_recv_list((0..=SLOTS).map(|_| RecvRequest::new(offer.lane.into(), vec![0; MAX_VERDICT])))?;
-        let options = ConnectionOptions::new().private_data(offer.to_bytes()).long_private_data(true);
-        let reply = match qp.connect(to, &options).wait() {
-            Err(Error::Rejected(peer)) => return Err(protocol::refusal(&peer.private_data)),
-            reply => reply?,
-        };
-        let slots: Vec<_> =
-            reply.private_data.chunks(RemoteAddress::LEN).filter_map(RemoteAddress::from_bytes).collect();
-        ensure!(slots.len() == SLOTS, "that is not an rdma-copy receiver");
-        Ok(Self { qp, slots, credits: SLOTS })
-    }
-}
-
-impl Sender {
-    fn complete(&mut self, done: Completion) -> Result<()> {
-        let done = done.ok().context("the receiver has gone")?;
-        match done.kind {
-            CompletionKind::Write => self.spare.push(done.buffer.into_vec()),
-            CompletionKind::Recv if done.len == 0 => {
-                let lane = &mut self.lanes[done.id as usize];
-                ensure!(lane.credits < SLOTS, "the receiver gave a credit too many");
-                lane.credits += 1;
-                lane.qp.post_recv(RecvRequest::new(done.id, done.buffer))?;
+        let write = async {
+            if number >= SLOTS * lanes.len() {
+                let credit = protocol::next(connection).await?;
+                ensure!(credit.is_empty(), protocol::refusal(&credit));
             }
-            CompletionKind::Recv => match done.into_data() {
-                verdict if verdict == STORED => self.stored = true,
-                reason => return Err(protocol::refusal(&reason)),
-            },
-            _ => {}
+            connection.write(chunk, slots[slot]).await?;
+            // The Send is delivered only after the Write is placed (RFC 5040 5.5).
+            Ok(connection.send([]).await?)
+        };
+        if let Err(error) = write.await {
+            // A receiver that gives up says why on the first lane, and then closes them all.
+            let reason = verdict(&lanes[0].0).await.map(|reason| protocol::refusal(&reason));
+            return Err(reason.unwrap_or(error));
         }
-        Ok(())
+    }
+    let digest = source.finish()?;
+    let sent = lanes[0].0.send(digest.as_bytes()).await;
+    let verdict = verdict(&lanes[0].0).await?;
+    ensure!(verdict == STORED, protocol::refusal(&verdict));
+    Ok(sent.map(|()| digest)?)
+}
+
+async fn connect(offer: &Offer, to: &str) -> Result<Lane> {
+    let settings = Connection::builder().max_message(MAX_VERDICT).private_data(offer.to_bytes());
+    let connection = match settings.wire(|wire| wire.long_private_data(true)).connect(to).await {
+        Err(Error::Rejected(peer)) => return Err(protocol::refusal(&peer.private_data)),
+        connection => connection?,
+    };
+    let slots = connection.private_data().chunks(RemoteAddress::LEN).filter_map(RemoteAddress::from_bytes);
+    let slots: Vec<_> = slots.collect();
+    ensure!(slots.len() == SLOTS, "that is not an rdma-copy receiver");
+    Ok((connection, slots))
+}
+
+/// The receiver's last word, behind the credits that were not needed.
+async fn verdict(first_lane: &Connection) -> Result<Vec<u8>> {
+    loop {
+        let message = protocol::next(first_lane).await?;
+        if !message.is_empty() {
+            return Ok(message.into());
+        }
     }
 }
