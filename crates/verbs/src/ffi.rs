@@ -146,6 +146,20 @@ pub(crate) unsafe fn array<'a, T>(start: *const T, len: usize) -> &'a [T] {
     if len == 0 || start.is_null() { &[] } else { unsafe { slice::from_raw_parts(start, len) } }
 }
 
+/// Fills a struct that may be shorter or longer than ours, as other releases have it.
+///
+/// # Safety
+/// `out` is null or has room for `len` bytes.
+pub(crate) unsafe fn fill<T>(out: *mut T, len: usize, value: &T) -> Result<()> {
+    require(!out.is_null())?;
+    // SAFETY: the caller's promise, and no more bytes than `value` has are read.
+    unsafe {
+        out.cast::<u8>().write_bytes(0, len);
+        out.cast::<u8>().copy_from(ptr::from_ref(value).cast(), len.min(size_of::<T>()));
+    }
+    Ok(())
+}
+
 /// A C struct that the program sees, followed by what only this library does.
 #[repr(C)]
 pub(crate) struct Object<C, R> {
@@ -177,6 +191,8 @@ unsafe impl<T: Sync> Send for Handle<T> {}
 unsafe impl<T: Sync> Sync for Handle<T> {}
 
 impl<C, R> Handle<Object<C, R>> {
+    pub(crate) const NULL: Self = Self(ptr::null_mut());
+
     /// # Safety
     /// `face` is null or the start of a live object of this type.
     #[inline]
@@ -234,11 +250,11 @@ macro_rules! field {
     }};
 }
 
-/// The handle behind a pointer in a C struct that the caller has passed, or that this library filled in.
-macro_rules! handle {
-    ($type:ty, $face:expr) => {{
-        let face = $face;
-        // SAFETY: by the C contract, such a field is null or names a live object of its type.
+/// The handle in a field of an [`Object`]'s face.
+macro_rules! linked {
+    ($type:ty, $object:expr, $($path:ident).+) => {{
+        let face = field!($object, $($path).+);
+        // SAFETY: by the C contract, such a field of a live object is null or names a live object of its type.
         unsafe { $crate::ffi::Handle::<$type>::from_face(face) }
     }};
 }

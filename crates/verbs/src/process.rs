@@ -20,7 +20,7 @@ use tokio::runtime::{Builder, Handle};
 use crate::abi::*;
 use crate::channel::Source;
 use crate::ffi::{INVALID, Result, hint, lock};
-use crate::ibv::device::AsyncEvent;
+use crate::idle::Queues;
 
 pub(crate) struct Process {
     pub(crate) device: Device,
@@ -28,7 +28,12 @@ pub(crate) struct Process {
     pub(crate) options: ConnectionOptions,
     /// The objects that events and `rdma_conn_param` name by number: the low half of their id.
     pub(crate) objects: Mutex<HashMap<u32, Registered>>,
-    pub(crate) queues: Mutex<Vec<Weak<crate::ibv::idle::Watched>>>,
+    pub(crate) queues: Queues,
+}
+
+pub(crate) struct AsyncEvent {
+    pub(crate) face: usize,
+    pub(crate) kind: u32,
 }
 
 #[derive(Clone)]
@@ -89,7 +94,7 @@ fn start() -> Result<&'static Process> {
         runtime: handle,
         options,
         objects: Mutex::default(),
-        queues: Mutex::default(),
+        queues: Queues::default(),
     }));
     process.runtime.spawn(relay(process, process.device.events()));
     Ok(process)

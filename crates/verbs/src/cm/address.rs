@@ -12,8 +12,11 @@ use crate::abi::*;
 use crate::ffi::{Errno, Handle, INVALID, In, Out, Result, lock, put, require};
 
 /// `None` for a null pointer or an unset family.
-pub(super) fn from_c(address: *const sockaddr) -> Result<Option<SocketAddr>> {
-    // SAFETY: by the C contract it is null or a socket address.
+///
+/// # Safety
+/// `address` is null or a socket address.
+pub(super) unsafe fn from_c(address: *const sockaddr) -> Result<Option<SocketAddr>> {
+    // SAFETY: the caller's promise.
     let len = match unsafe { address.as_ref() }.map_or(libc::AF_UNSPEC, |address| address.sa_family.into()) {
         libc::AF_UNSPEC => return Ok(None),
         libc::AF_INET => size_of::<libc::sockaddr_in>(),
@@ -51,11 +54,11 @@ impl Id {
 
     pub(super) fn resolve_address(
         &self,
-        source: *const sockaddr,
-        destination: *const sockaddr,
+        source: Option<SocketAddr>,
+        destination: Option<SocketAddr>,
     ) -> Result<()> {
-        let mut destination = from_c(destination)?.ok_or(INVALID)?;
-        if let Some(source) = from_c(source)?.filter(|_| lock(&self.inner.life).source.is_none()) {
+        let mut destination = destination.ok_or(INVALID)?;
+        if let Some(source) = source.filter(|_| lock(&self.inner.life).source.is_none()) {
             self.bind(source)?;
         }
         if destination.ip().is_unspecified() {
@@ -95,7 +98,8 @@ impl Id {
 }
 
 fn port(address: &sockaddr_storage) -> Result<u16> {
-    Ok(from_c(ptr::from_ref(address).cast())?.map_or(0, |address| address.port().to_be()))
+    // SAFETY: the storage holds an address of any family.
+    Ok(unsafe { from_c(ptr::from_ref(address).cast()) }?.map_or(0, |address| address.port().to_be()))
 }
 
 /// An `rdma_addrinfo` with the addresses that it points to.
@@ -106,7 +110,10 @@ pub(crate) struct AddressInfo {
 }
 
 /// The first address for a name and a service, or `getaddrinfo`'s error.
-fn look_up(
+///
+/// # Safety
+/// `node` and `service` are null or C strings.
+unsafe fn look_up(
     node: *const c_char,
     service: *const c_char,
     hints: &rdma_addrinfo,
@@ -129,7 +136,10 @@ fn look_up(
 }
 
 export! { "RDMACM_1.0"
-    fn rdma_bind_addr(id: Handle<Id>, address: *const sockaddr) as Status { id.get()?.bind(from_c(address)?.ok_or(INVALID)?) }
+    fn rdma_bind_addr(id: Handle<Id>, address: *const sockaddr) as Status {
+        // SAFETY: by the C contract each pointer is null or a socket address.
+        id.get()?.bind(unsafe { from_c(address) }?.ok_or(INVALID)?)
+    }
     fn rdma_get_src_port(id: Handle<Id>) as Value<u16> { port(&field!(id.get()?, source)) }
     fn rdma_get_dst_port(id: Handle<Id>) as Value<u16> { port(&field!(id.get()?, destination)) }
     /// Of the options, only this one means anything over TCP. The others are accepted.
@@ -145,10 +155,12 @@ export! { "RDMACM_1.0"
     /// Fails with `getaddrinfo`'s codes.
     fn rdma_getaddrinfo(node: *const c_char, service: *const c_char, hints: In<'_, rdma_addrinfo>, out: Out<'_, *mut rdma_addrinfo>) as Value<i32> {
         let mut face = hints.copied().unwrap_or_default();
-        let given = |address, len: u32| if len == 0 { None } else { from_c(address).ok().flatten() };
+        // SAFETY: by the C contract each pointer is null or a socket address.
+        let given = |address, len: u32| if len == 0 { None } else { unsafe { from_c(address) }.ok().flatten() };
         let mut addresses = [given(face.ai_src_addr, face.ai_src_len), given(face.ai_dst_addr, face.ai_dst_len)];
         if !node.is_null() || !service.is_null() {
-            match look_up(node, service, &face) {
+            // SAFETY: by the C contract both are null or strings.
+            match unsafe { look_up(node, service, &face) } {
                 Ok(found) => addresses[usize::from(face.ai_flags & RAI_PASSIVE == 0)] = Some(found),
                 Err(error) => return Ok(error),
             }
@@ -180,7 +192,8 @@ export! { "RDMACM_1.0"
 
 export!(@item "RDMACM_1.0" rdma_resolve_addr
     unsafe extern "C-unwind" fn rdma_resolve_addr(id: Handle<Id>, source: *const sockaddr, destination: *const sockaddr) -> i32 {
-        call(id, |id| id.resolve_address(source, destination))
+        // SAFETY: by the C contract each pointer is null or a socket address.
+        call(id, |id| unsafe { id.resolve_address(from_c(source)?, from_c(destination)?) })
     }
 );
 

@@ -9,14 +9,14 @@ use rnic_sim::{
 };
 
 use super::address::to_c;
-use super::{Event, EventChannel, Id, IdState, call, event};
+use super::{Event, Id, IdState, call, event};
 use crate::abi::*;
 use crate::channel::Source;
 use crate::ffi::{
     Convention, Errno, Handle, INVALID, In, Object, Out, Result, Status, array, guard, hint, lock, put,
     require,
 };
-use crate::ibv::qp::Qp;
+use crate::objects::qp::Qp;
 use crate::process::process;
 
 /// What "as many as the device has" comes to: the most that every adapter takes.
@@ -27,7 +27,10 @@ const RNR_TIMER: Duration = Duration::from_micros(655_360);
 const RNR_FOR_EVER: u8 = 7;
 
 /// The queue pair and the options that a program's parameters come to.
-fn prepare(
+///
+/// # Safety
+/// The private data of `param` is readable.
+unsafe fn prepare(
     id: &Id,
     param: In<'_, rdma_conn_param>,
 ) -> Result<(Arc<QueuePair>, Handle<Qp>, ConnectionOptions)> {
@@ -39,7 +42,7 @@ fn prepare(
         ..Default::default()
     };
     let param = param.unwrap_or(&default);
-    let number = handle!(Qp, field!(id, qp)).get().map_or(param.qp_num, |qp| qp.inner.qp.id() as u32);
+    let number = linked!(Qp, id, qp).get().map_or(param.qp_num, |qp| qp.inner.qp.id() as u32);
     let entry = lock(&process()?.objects).get(&number).cloned().ok_or(INVALID)?;
     let qp = entry.qp.upgrade().ok_or(INVALID)?;
     let depth = |asked: u8| if asked == u8::MAX { DEFAULT_DEPTH } else { asked.into() };
@@ -49,12 +52,13 @@ fn prepare(
     } else {
         RNR_TIMER * param.rnr_retry_count.into()
     };
-    // SAFETY: by the C contract it points to that many bytes.
+    // SAFETY: the caller's promise.
     let private_data = unsafe { array(param.private_data, param.private_data_len.into()) };
     let options = process()?.options.clone().private_data(private_data).receive_wait(wait);
     Ok((
         qp,
-        handle!(Qp, entry.face as *mut ibv_qp),
+        // SAFETY: by the C contract the queue pair is not destroyed during the call.
+        unsafe { Handle::from_face(entry.face as *mut ibv_qp) },
         options.read_depths(depth(param.responder_resources), depth(param.initiator_depth)),
     ))
 }
@@ -104,8 +108,11 @@ impl Reporter {
 }
 
 impl Id {
-    fn connect(&self, param: In<'_, rdma_conn_param>) -> Result<()> {
-        let (qp, face, options) = prepare(self, param)?;
+    /// # Safety
+    /// As for [`prepare`].
+    unsafe fn connect(&self, param: In<'_, rdma_conn_param>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let (qp, face, options) = unsafe { prepare(self, param) }?;
         let mut life = lock(&self.inner.life);
         let destination = life.destination.filter(|_| !life.used).ok_or(INVALID)?;
         life.socket = None;
@@ -126,8 +133,11 @@ impl Id {
         Ok(())
     }
 
-    fn accept(&self, param: In<'_, rdma_conn_param>) -> Result<()> {
-        let (qp, face, options) = prepare(self, param)?;
+    /// # Safety
+    /// As for [`prepare`].
+    unsafe fn accept(&self, param: In<'_, rdma_conn_param>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let (qp, face, options) = unsafe { prepare(self, param) }?;
         let mut life = lock(&self.inner.life);
         life.request.take().ok_or(INVALID)?.accept_with(&qp, &options)?;
         field!(face.get()?, qp_base.state = IBV_QPS_RTS);
@@ -207,13 +217,15 @@ export! { "RDMACM_1.2"
 
 export!(@item "RDMACM_1.0" rdma_connect
     unsafe extern "C-unwind" fn rdma_connect(id: Handle<Id>, param: In<'_, rdma_conn_param>) -> i32 {
-        call(id, |id| id.connect(param))
+        // SAFETY: by the C contract the private data is readable.
+        call(id, |id| unsafe { id.connect(param) })
     }
 );
 
 export!(@item "RDMACM_1.0" rdma_accept
     unsafe extern "C-unwind" fn rdma_accept(id: Handle<Id>, param: In<'_, rdma_conn_param>) -> i32 {
-        call(id, |id| id.accept(param))
+        // SAFETY: by the C contract the private data is readable.
+        call(id, |id| unsafe { id.accept(param) })
     }
 );
 
@@ -238,10 +250,10 @@ export!(@item "RDMACM_1.0" rdma_get_request
         });
         Status::convert(guard(|| {
             let (event, template) = (event?, lock(&listener.get()?.inner.life).template);
-            let handle = handle!(Id, field!(event.get()?, id));
+            let handle = linked!(Id, event.get()?, id);
             let id = handle.get()?;
             field!(id, event = event.face());
-            let ready = id.migrate(handle!(EventChannel, std::ptr::null_mut::<()>()));
+            let ready = id.migrate(Handle::NULL);
             let ready = ready.and_then(|()| template.map_or(Ok(()), |template| template.apply(id)));
             ready.and_then(|()| put(out, handle.face())).inspect_err(|_| _ = super::destroy_id(handle))
         }))

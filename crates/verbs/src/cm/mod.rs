@@ -17,8 +17,8 @@ use crate::channel::{Channel, Source};
 use crate::ffi::{
     Convention, Errno, Handle, INVALID, Object, Out, Result, Status, guard, lock, put, unsupported,
 };
-use crate::ibv::memory::Pd;
-use crate::ibv::{device, memory};
+use crate::ibv::{context, device, memory};
+use crate::objects::memory::Pd;
 
 type EventChannel = Object<rdma_event_channel, Arc<Channel<Handle<Event>>>>;
 type Id = Object<rdma_cm_id, IdState>;
@@ -48,8 +48,15 @@ struct Life {
     /// Raises the events of a listener or a connection.
     task: Option<AbortHandle>,
     /// The queue pair that `rdma_get_request` gives each new identifier.
-    template: Option<endpoint::Template>,
+    template: Option<Template>,
 }
+
+/// The arguments of a passive endpoint's `rdma_create_ep`.
+#[derive(Clone, Copy)]
+struct Template(Handle<Pd>, ibv_qp_init_attr);
+
+// SAFETY: its pointers are handles, which any thread may use.
+unsafe impl Send for Template {}
 
 pub(crate) struct EventState {
     /// The bytes that the face points to.
@@ -89,7 +96,7 @@ fn shared() -> Result<Handle<Pd>> {
     let mut shared = lock(&SHARED);
     match *shared {
         Some((pid, pd)) if pid == std::process::id() => Ok(pd),
-        _ => Ok(shared.insert((std::process::id(), memory::create_pd(device::open()?)?)).1),
+        _ => Ok(shared.insert((std::process::id(), memory::create_pd(context::open()?)?)).1),
     }
 }
 
@@ -120,7 +127,7 @@ fn destroy_id(handle: Handle<Id>) -> Result<()> {
     for queued in id.inner.events.close() {
         // A request that the program never saw owns its new identifier.
         if field!(queued.get()?, event) == RDMA_CM_EVENT_CONNECT_REQUEST {
-            destroy_id(handle!(Id, field!(queued.get()?, id)))?;
+            destroy_id(linked!(Id, queued.get()?, id))?;
         }
         free_event(queued)?;
     }
@@ -159,7 +166,7 @@ impl Id {
     }
 
     fn drop_event(&self) {
-        let _ = free_event(handle!(Event, field!(self, event)));
+        let _ = free_event(linked!(Event, self, event));
         field!(self, event = ptr::null_mut());
     }
 
@@ -208,7 +215,8 @@ export! { "RDMACM_1.0"
     fn rdma_ack_cm_event(event: Handle<Event>) as Status { free_event(event) }
     fn rdma_get_devices(count: Out<'_, i32>) as Pointer<*mut ibv_context> { Ok(device::list(field!(shared()?.get()?, context), count)) }
     fn rdma_free_devices(list: *mut *mut ibv_context) as Value<()> {
-        device::free_list(list);
+        // SAFETY: by the C contract the list is ours.
+        unsafe { device::free_list(list) };
         Ok(())
     }
 }

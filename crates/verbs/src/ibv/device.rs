@@ -1,15 +1,13 @@
-//! The one device, its contexts, and their asynchronous events.
+//! The one device, and what a program can ask about it.
 
 use std::ffi::c_char;
 use std::mem::offset_of;
 use std::ptr;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
-use super::{cq, memory, post, qp, srq};
 use crate::abi::*;
-use crate::channel::{Channel, Source};
-use crate::ffi::{Convention, Errno, Handle, INVALID, Object, Out, Result, Status, put, require};
-use crate::process::{Registered, process};
+use crate::ffi::{Errno, Handle, Object, Out, Result, fill, put, require};
+use crate::process::process;
 
 /// A locally administered EUI-64, in network order.
 const GUID: u64 = u64::from_ne_bytes(*b"\x02\x00iwarp0");
@@ -20,15 +18,9 @@ const OLD_PORT_ATTR_LEN: usize = 48;
 const PLENTY: i32 = 1 << 20;
 
 /// libefa reads a pointer just past any `ibv_device`, so zeros follow it.
-type Device = Object<(ibv_device, [usize; 32]), ()>;
-pub(crate) type Context = Object<verbs_context, Arc<Channel<AsyncEvent>>>;
+pub(super) type Device = Object<(ibv_device, [usize; 32]), ()>;
 
-pub(crate) struct AsyncEvent {
-    pub(crate) face: usize,
-    pub(crate) kind: u32,
-}
-
-static DEVICE: LazyLock<Handle<Device>> = LazyLock::new(|| {
+pub(super) static DEVICE: LazyLock<Handle<Device>> = LazyLock::new(|| {
     let (name, dev_name) = (text("iwarp0"), text("uverbs0"));
     let device = ibv_device {
         node_type: IBV_NODE_RNIC,
@@ -42,80 +34,6 @@ static DEVICE: LazyLock<Handle<Device>> = LazyLock::new(|| {
 
 fn text(text: &str) -> [u8; 64] {
     std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))
-}
-
-/// Programs hold the `ibv_context` at the end of a `verbs_context`.
-fn context<'a>(face: *mut ibv_context) -> Result<&'a Context> {
-    require(!face.is_null())?;
-    handle!(Context, face.wrapping_byte_sub(offset_of!(verbs_context, context))).get()
-}
-
-pub(crate) fn open() -> Result<*mut ibv_context> {
-    let channel = Channel::<AsyncEvent>::new()?;
-    let ops = ibv_context_ops {
-        alloc_mw: memory::alloc_mw as Function,
-        bind_mw: post::bind_mw as Function,
-        dealloc_mw: memory::dealloc_mw as Function,
-        poll_cq: cq::poll_cq as Function,
-        req_notify_cq: cq::req_notify_cq as Function,
-        post_srq_recv: post::post_srq_recv as Function,
-        post_send: post::post_send as Function,
-        post_recv: post::post_recv as Function,
-        ..Default::default()
-    };
-    let (device, async_fd) = (DEVICE.face(), channel.fd());
-    let face = verbs_context {
-        query_port: query_port as Function,
-        query_device_ex: query_device_ex as Function,
-        create_cq_ex: cq::create_cq_ex as Function,
-        create_qp_ex: qp::create_qp_ex as Function,
-        create_srq_ex: srq::create_srq_ex as Function,
-        sz: size_of::<verbs_context>(),
-        context: ibv_context {
-            device,
-            ops,
-            cmd_fd: -1,
-            async_fd,
-            num_comp_vectors: 1,
-            abi_compat: !0,
-            ..Default::default()
-        },
-        ..Default::default()
-    };
-    Ok(Object::create(face, channel)
-        .face::<ibv_context>()
-        .wrapping_byte_add(offset_of!(verbs_context, context)))
-}
-
-/// An object's entry in the process's table, and its source of asynchronous events.
-pub(crate) struct Registration {
-    id: u32,
-    events: Arc<Source<AsyncEvent>>,
-}
-
-impl Registration {
-    pub(crate) fn new(owner: *mut ibv_context, id: u32) -> Result<Self> {
-        Ok(Self { id, events: Source::new(Some(context(owner)?.inner.clone())) })
-    }
-
-    /// Call it once the object has its address.
-    pub(crate) fn enter<F>(
-        &self,
-        face: *mut F,
-        qp: std::sync::Weak<rnic_sim::QueuePair>,
-        uses_srq: bool,
-    ) -> Result<*mut F> {
-        let entry = Registered { events: self.events.clone(), face: face as usize, qp, uses_srq };
-        crate::ffi::lock(&process()?.objects).insert(self.id, entry);
-        Ok(face)
-    }
-
-    /// Call it before the object is freed.
-    pub(crate) fn leave(&self) -> Result<()> {
-        crate::ffi::lock(&process()?.objects).remove(&self.id);
-        self.events.close();
-        Ok(())
-    }
 }
 
 fn attributes() -> Result<ibv_device_attr> {
@@ -153,18 +71,7 @@ fn attributes() -> Result<ibv_device_attr> {
     })
 }
 
-/// Fills a struct that may be shorter or longer than ours, as other releases have it.
-fn fill<T>(out: *mut T, len: usize, value: &T) -> Result<()> {
-    require(!out.is_null())?;
-    // SAFETY: by the C contract `out` has `len` bytes, and no more than `value` has are read.
-    unsafe {
-        out.cast::<u8>().write_bytes(0, len);
-        out.cast::<u8>().copy_from(ptr::from_ref(value).cast(), len.min(size_of::<T>()));
-    }
-    Ok(())
-}
-
-fn describe_port(port: u8, out: *mut ibv_port_attr, len: usize) -> Result<()> {
+fn describe_port(port: u8) -> Result<ibv_port_attr> {
     require(port == 1)?;
     let mut port = ibv_port_attr::default();
     (port.state, port.max_mtu, port.active_mtu) = (IBV_PORT_ACTIVE, IBV_MTU_4096, IBV_MTU_4096);
@@ -172,7 +79,7 @@ fn describe_port(port: u8, out: *mut ibv_port_attr, len: usize) -> Result<()> {
         (1, 1, u32::MAX, IBV_LINK_LAYER_ETHERNET);
     // One lane at 10 Gb/s, with the link up.
     (port.max_vl_num, port.active_width, port.active_speed, port.phys_state) = (1, 1, 4, 5);
-    fill(out, len, &port)
+    Ok(port)
 }
 
 fn gid_entry() -> ibv_gid_entry {
@@ -185,63 +92,49 @@ pub(crate) fn list<T>(only: *mut T, count: Out<'_, i32>) -> *mut *mut T {
     Box::into_raw(Box::new([only, ptr::null_mut()])).cast()
 }
 
-pub(crate) fn free_list<T>(list: *mut *mut T) {
+/// # Safety
+/// `list` is null, or came from [`list`] and is not used again.
+pub(crate) unsafe fn free_list<T>(list: *mut *mut T) {
     if !list.is_null() {
-        // SAFETY: by the C contract it came from `list`.
+        // SAFETY: the caller's promise.
         drop(unsafe { Box::from_raw(list.cast::<[*mut T; 2]>()) });
     }
 }
 
 export! { table
-    fn query_port(_context: Opaque, port: u8, out: *mut ibv_port_attr, len: usize) as Code { describe_port(port, out, len) }
+    fn query_port(_context: Opaque, port: u8, out: *mut ibv_port_attr, len: usize) as Code {
+        // SAFETY: by the C contract `out` has room for `len` bytes.
+        unsafe { fill(out, len, &describe_port(port)?) }
+    }
     fn query_device_ex(_context: Opaque, _input: Opaque, out: *mut ibv_device_attr_ex, len: usize) as Code {
         let orig_attr = attributes()?;
         let device_cap_flags_ex = orig_attr.device_cap_flags.into();
-        fill(out, len, &ibv_device_attr_ex { orig_attr, device_cap_flags_ex, phys_port_cnt_ex: 1, ..Default::default() })
+        // SAFETY: by the C contract `out` has room for `len` bytes.
+        unsafe { fill(out, len, &ibv_device_attr_ex { orig_attr, device_cap_flags_ex, phys_port_cnt_ex: 1, ..Default::default() }) }
     }
 }
 
 export! { "IBVERBS_1.1"
     fn ibv_get_device_list(count: Out<'_, i32>) as Pointer<*mut ibv_device> { Ok(list(DEVICE.face(), count)) }
     fn ibv_free_device_list(list: *mut *mut ibv_device) as Value<()> {
-        free_list(list);
+        // SAFETY: by the C contract the list is ours.
+        unsafe { free_list(list) };
         Ok(())
     }
     fn ibv_get_device_name(_device: Opaque) as Pointer<c_char> { Ok(DEVICE.face::<c_char>().wrapping_add(offset_of!(ibv_device, name))) }
     fn ibv_get_device_guid(_device: Opaque) as Value<u64> { Ok(GUID) }
-    fn ibv_open_device(_device: Opaque) as Pointer<ibv_context> { open() }
-    fn ibv_close_device(face: *mut ibv_context) as Status {
-        let handle = context(face)?.handle();
-        // SAFETY: by the C contract the program is done with it.
-        drop(unsafe { handle.destroy() });
-        Ok(())
-    }
     fn ibv_query_device(_context: Opaque, out: Out<'_, ibv_device_attr>) as Code { put(out, attributes()?) }
-    fn ibv_query_port(_context: Opaque, port: u8, out: *mut ibv_port_attr) as Code { describe_port(port, out, OLD_PORT_ATTR_LEN) }
+    fn ibv_query_port(_context: Opaque, port: u8, out: *mut ibv_port_attr) as Code {
+        // SAFETY: by the C contract `out` has room for the oldest form of the struct.
+        unsafe { fill(out, OLD_PORT_ATTR_LEN, &describe_port(port)?) }
+    }
     fn ibv_query_gid(_context: Opaque, port: u8, index: i32, out: Out<'_, [u64; 2]>) as Status { require((port, index) == (1, 0)).and_then(|()| put(out, GID)) }
     fn ibv_query_pkey(_context: Opaque, port: u8, index: i32, out: Out<'_, u16>) as Status { require((port, index) == (1, 0)).and_then(|()| put(out, 0xffff)) }
-    fn ibv_ack_async_event(event: Option<&ibv_async_event>) as Value<()> {
-        let ibv_async_event { element, event_type } = *event.ok_or(INVALID)?;
-        let registration = match event_type {
-            IBV_EVENT_CQ_ERR => &handle!(cq::Cq, element).get()?.inner.registration,
-            IBV_EVENT_SRQ_LIMIT_REACHED => &handle!(srq::Srq, element).get()?.inner.registration,
-            _ => &handle!(qp::Qp, element).get()?.inner.registration,
-        };
-        registration.events.acknowledge(1);
-        Ok(())
-    }
     // Nothing is pinned, so a fork needs no preparation.
     fn ibv_fork_init() as Code { Ok(()) }
     fn ibv_dontfork_range(_start: Opaque, _len: usize) as Code { Ok(()) }
     fn ibv_dofork_range(_start: Opaque, _len: usize) as Code { Ok(()) }
 }
-
-export!(@item "IBVERBS_1.1" ibv_get_async_event
-    unsafe extern "C-unwind" fn ibv_get_async_event(face: *mut ibv_context, out: Out<'_, ibv_async_event>) -> i32 {
-        let event = context(face).and_then(|context| context.inner.next());
-        Status::convert(event.and_then(|(_, AsyncEvent { face, kind })| put(out, ibv_async_event { element: face as Opaque, event_type: kind })))
-    }
-);
 
 export! { "IBVERBS_1.0"
     fn ibv_get_sysfs_path() as Pointer<c_char> { Ok(c"/sys".as_ptr().cast_mut()) }
@@ -251,10 +144,12 @@ export! { "IBVERBS_1.5" fn ibv_get_pkey_index(_context: Opaque, port: u8, key: u
 export! { "IBVERBS_1.9" fn ibv_get_device_index(_device: Opaque) as Value<i32> { Ok(0) } }
 export! { "IBVERBS_1.11"
     fn _ibv_query_gid_ex(_context: Opaque, port: u32, index: u32, out: *mut ibv_gid_entry, _flags: u32, len: usize) as Code {
-        require((port, index) == (1, 0)).and_then(|()| fill(out, len, &gid_entry()))
+        // SAFETY: by the C contract `out` has room for `len` bytes.
+        require((port, index) == (1, 0)).and_then(|()| unsafe { fill(out, len, &gid_entry()) })
     }
     fn _ibv_query_gid_table(_context: Opaque, out: *mut ibv_gid_entry, room: usize, _flags: u32, len: usize) as Count {
-        require(room > 0).and_then(|()| fill(out, len, &gid_entry())).map(|()| 1)
+        // SAFETY: by the C contract `out` has room for `len` bytes.
+        require(room > 0).and_then(|()| unsafe { fill(out, len, &gid_entry()) }).map(|()| 1)
     }
 }
 export! { "IBVERBS_1.13" fn ibv_is_fork_initialized() as Value<u32> { Ok(IBV_FORK_UNNEEDED) } }

@@ -1,33 +1,10 @@
-//! The interfaces that go through a table in the object: `ibv_start_poll` and `ibv_wr_*`.
+//! The table of an extended queue pair: `ibv_wr_*`.
 
-use std::mem::MaybeUninit;
+use rnic_sim::Buffer;
 
-use rnic_sim::{Buffer, SendRequest};
-
-use super::cq::Cq;
-use super::qp::{Qp, QpInner};
 use crate::abi::*;
 use crate::ffi::{Errno, Handle, In, Result, array, lock};
-
-pub(super) fn cq_face(base: ibv_cq) -> ibv_cq_ex {
-    ibv_cq_ex {
-        _base: base,
-        start_poll: start_poll as Function,
-        next_poll: next_poll as Function,
-        end_poll: end_poll as Function,
-        read_opcode: read_opcode as Function,
-        read_vendor_err: read_vendor_err as Function,
-        read_byte_len: read_byte_len as Function,
-        read_imm_data: read_imm_data as Function,
-        read_qp_num: read_qp_num as Function,
-        read_wc_flags: read_wc_flags as Function,
-        read_src_qp: read_zero as Function,
-        read_slid: read_zero as Function,
-        read_sl: read_zero as Function,
-        read_dlid_path_bits: read_zero as Function,
-        ..Default::default()
-    }
-}
+use crate::objects::qp::{Batch, Qp, QpInner};
 
 pub(super) fn qp_face(base: ibv_qp) -> ibv_qp_ex {
     ibv_qp_ex {
@@ -57,71 +34,19 @@ pub(super) fn qp_face(base: ibv_qp) -> ibv_qp_ex {
     }
 }
 
-/// Both interfaces hold a lock from one call to another, and the face has a mutex for that.
-fn hold(face: *mut u8, offset: usize, held: bool) {
-    let mutex = face.wrapping_add(offset).cast();
-    // SAFETY: a zeroed mutex is an unlocked one, and by the C contract each start has one end.
-    unsafe { if held { libc::pthread_mutex_lock(mutex) } else { libc::pthread_mutex_unlock(mutex) } };
-}
-
-fn hold_cq(cq: &Cq, held: bool) {
-    hold(cq.raw().cast(), std::mem::offset_of!(ibv_cq, mutex), held);
-}
-
+/// A batch holds a lock from one call to another, and the face has a mutex for that.
 fn hold_qp(qp: &Qp, held: bool) {
-    hold(qp.raw().cast(), std::mem::offset_of!(ibv_qp, mutex), held);
+    // SAFETY: the queue pair is alive, a zeroed mutex is an unlocked one, and by the C contract each start has one end.
+    unsafe {
+        let mutex = &raw mut (*qp.raw()).qp_base.mutex;
+        if held { libc::pthread_mutex_lock(mutex) } else { libc::pthread_mutex_unlock(mutex) }
+    };
 }
-
-fn advance(cq: &Cq) -> Result<()> {
-    let mut wc = [MaybeUninit::new(ibv_wc::default())];
-    if cq.inner.poll(&mut wc) == 0 {
-        return Err(Errno(libc::ENOENT));
-    }
-    // SAFETY: it was initialized above.
-    let wc = unsafe { wc[0].assume_init() };
-    *lock(&cq.inner.current) = wc;
-    field!(cq, status = wc.status);
-    field!(cq, wr_id = wc.wr_id);
-    Ok(())
-}
-
-fn current(cq: Handle<Cq>) -> Result<ibv_wc> {
-    Ok(*lock(&cq.get()?.inner.current))
-}
-
-export! { table
-    fn start_poll(cq: Handle<Cq>) as Code {
-        let cq = cq.get()?;
-        hold_cq(cq, true);
-        advance(cq).inspect_err(|_| hold_cq(cq, false))
-    }
-    fn next_poll(cq: Handle<Cq>) as Code { advance(cq.get()?) }
-    fn end_poll(cq: Handle<Cq>) as Value<()> { cq.get().map(|cq| hold_cq(cq, false)) }
-    fn read_opcode(cq: Handle<Cq>) as Value<u32> { Ok(current(cq)?.opcode) }
-    fn read_vendor_err(cq: Handle<Cq>) as Value<u32> { Ok(current(cq)?.vendor_err) }
-    fn read_byte_len(cq: Handle<Cq>) as Value<u32> { Ok(current(cq)?.byte_len) }
-    fn read_imm_data(cq: Handle<Cq>) as Value<u32> { Ok(current(cq)?.imm_data) }
-    fn read_qp_num(cq: Handle<Cq>) as Value<u32> { Ok(current(cq)?.qp_num) }
-    fn read_wc_flags(cq: Handle<Cq>) as Value<u32> { Ok(current(cq)?.wc_flags) }
-    /// For the fields of InfiniBand's paths.
-    fn read_zero() as Value<u32> { Ok(0) }
-}
-
-/// The requests between `ibv_wr_start` and `ibv_wr_complete`.
-#[derive(Default)]
-pub(crate) struct Batch {
-    requests: Vec<SendRequest>,
-    /// The last request, which may still be given its data.
-    open: Option<(ibv_send_wr, Buffer)>,
-    error: Option<Errno>,
-}
-
-// SAFETY: the pointers in `open` are followed only by the thread that holds the queue pair's mutex.
-unsafe impl Send for Batch {}
 
 impl Batch {
     fn close(&mut self, qp: &QpInner) {
-        match self.open.take().map(|(wr, buffer)| qp.request(&wr, buffer)) {
+        // SAFETY: by the C contract the window and region of a bind live until the batch is posted.
+        match self.open.take().map(|(wr, buffer)| unsafe { qp.request(&wr, buffer) }) {
             Some(Err(error)) => self.error = self.error.or(Some(error)),
             request => self.requests.extend(request.and_then(Result::ok)),
         }
@@ -203,18 +128,21 @@ export! { table
         begin(qp, IBV_WR_BIND_MW, ibv_send_wr { mw, mw_rkey, bind_info: info.copied().unwrap_or_default(), ..Default::default() })
     }
     fn wr_set_sge(qp: Handle<Qp>, lkey: u32, addr: u64, length: u32) as Value<()> {
-        set_data(qp, |qp, wr| qp.buffer(wr, &[ibv_sge { addr, length, lkey }]))
+        // SAFETY: by the C contract inline data is readable.
+        set_data(qp, |qp, wr| unsafe { qp.buffer(wr, &[ibv_sge { addr, length, lkey }]) })
     }
     fn wr_set_sge_list(qp: Handle<Qp>, count: usize, list: *const ibv_sge) as Value<()> {
         // SAFETY: by the C contract the list has that many entries.
-        set_data(qp, |qp, wr| qp.buffer(wr, unsafe { array(list, count) }))
+        set_data(qp, |qp, wr| unsafe { qp.buffer(wr, array(list, count)) })
     }
     fn wr_set_inline_data(qp: Handle<Qp>, address: Opaque, len: usize) as Value<()> {
-        set_data(qp, |qp, _| qp.inline([(address as u64, len)].into_iter()))
+        // SAFETY: by the C contract the bytes are readable.
+        set_data(qp, |qp, _| unsafe { qp.inline([(address as u64, len)].into_iter()) })
     }
     fn wr_set_inline_data_list(qp: Handle<Qp>, count: usize, list: *const ibv_data_buf) as Value<()> {
         // SAFETY: by the C contract the list has that many entries.
         let list = unsafe { array(list, count) };
-        set_data(qp, |qp, _| qp.inline(list.iter().map(|part| (part.addr as u64, part.length))))
+        // SAFETY: by the C contract each entry is readable.
+        set_data(qp, |qp, _| unsafe { qp.inline(list.iter().map(|part| (part.addr as u64, part.length))) })
     }
 }

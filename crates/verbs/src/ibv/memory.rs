@@ -1,75 +1,16 @@
 //! Protection domains, regions and windows.
 
-use std::collections::BTreeMap;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use rnic_sim::{Access, Buffer, MemoryRegion, MemoryWindow, ProtectionDomain, RegionOptions};
+use rnic_sim::{Access, RegionOptions};
 
-use super::Users;
 use crate::abi::*;
-use crate::ffi::{Errno, Handle, INVALID, Object, Result, hint, lock, require};
+use crate::ffi::{Errno, Handle, Object, Result, lock, require};
+use crate::objects::context::ContextHandle;
+use crate::objects::memory::{Keys, Mr, MrState, Mw, Pd, PdState, Region};
+use crate::objects::users::Users;
 use crate::process::process;
-
-pub(crate) type Pd = Object<ibv_pd, PdState>;
-pub(crate) type Mr = Object<ibv_mr, MrState>;
-pub(crate) type Mw = Object<ibv_mw, (MemoryWindow, Users)>;
-
-pub(crate) struct PdState {
-    pub(crate) pd: ProtectionDomain,
-    pub(crate) keys: Keys,
-    pub(crate) users: Users,
-}
-
-pub(crate) struct MrState {
-    pub(super) region: Arc<Region>,
-    keys: Keys,
-    _pd: Users,
-}
-
-pub(super) struct Region {
-    pub(super) region: MemoryRegion,
-    pub(super) access: u32,
-}
-
-impl Region {
-    /// The bytes that `len` bytes at `address` name.
-    #[inline]
-    pub(super) fn range(&self, address: u64, len: u64) -> Result<std::ops::Range<usize>> {
-        let start = address.checked_sub(self.region.remote().offset).ok_or(INVALID)?;
-        Ok(start as usize..start.checked_add(len).ok_or(INVALID)? as usize)
-    }
-}
-
-/// A domain's regions by their local key.
-#[derive(Clone, Default)]
-pub(crate) struct Keys(Arc<Mutex<BTreeMap<u32, Arc<Region>>>>);
-
-impl Keys {
-    /// The memory that a scatter/gather list names. An empty entry needs no key.
-    #[inline]
-    pub(super) fn buffer(&self, list: &[ibv_sge], written: bool) -> Result<Buffer> {
-        let regions = lock(&self.0);
-        let part = |entry: &ibv_sge| -> Result<Buffer> {
-            if entry.length == 0 {
-                return Ok(Buffer::empty());
-            }
-            let region = regions
-                .get(&entry.lkey)
-                .filter(|region| !written || region.access & IBV_ACCESS_LOCAL_WRITE != 0);
-            let region = region.ok_or(INVALID)?;
-            Ok(region.region.slice(region.range(entry.addr, entry.length.into())?)?)
-        };
-        let buffer = match list {
-            [] => Ok(Buffer::empty()),
-            [only] => part(only),
-            _ => list.iter().map(part).collect::<Result<Vec<_>>>().map(Buffer::list),
-        };
-        buffer.inspect_err(|_| {
-            hint("a work request names memory that its lkey does not cover, or may not write")
-        })
-    }
-}
 
 pub(super) fn options(access: u32, address: u64) -> RegionOptions {
     let rights = [
@@ -92,13 +33,26 @@ pub(super) fn check_rights(remote: u32, local: u32) -> Result<()> {
     )
 }
 
-pub(crate) fn create_pd(context: *mut ibv_context) -> Result<Handle<Pd>> {
-    require(!context.is_null())?;
-    let state = PdState { pd: process()?.device.create_pd(), keys: Keys::default(), users: Users::default() };
-    Ok(Object::create(ibv_pd { context, handle: 0 }, state))
+pub(crate) fn create_pd(context: ContextHandle) -> Result<Handle<Pd>> {
+    context.get()?;
+    let state = PdState {
+        context,
+        pd: process()?.device.create_pd(),
+        keys: Keys::default(),
+        users: Users::default(),
+    };
+    Ok(Object::create(ibv_pd { context: context.face(), handle: 0 }, state))
 }
 
-fn register(pd: Handle<Pd>, addr: Opaque, length: usize, iova: u64, access: u32) -> Result<*mut ibv_mr> {
+/// # Safety
+/// The memory stays mapped until it is deregistered.
+unsafe fn register(
+    pd: Handle<Pd>,
+    addr: Opaque,
+    length: usize,
+    iova: u64,
+    access: u32,
+) -> Result<*mut ibv_mr> {
     let (domain, PdState { keys, users, .. }) = (pd.get()?, &pd.get()?.inner);
     check_rights(access, access)?;
     let start =
@@ -121,14 +75,17 @@ fn register(pd: Handle<Pd>, addr: Opaque, length: usize, iova: u64, access: u32)
 }
 
 export! { "IBVERBS_1.1"
-    fn ibv_alloc_pd(context: *mut ibv_context) as Pointer<ibv_pd> { create_pd(context).map(Handle::face) }
+    fn ibv_alloc_pd(context: ContextHandle) as Pointer<ibv_pd> { create_pd(context).map(Handle::face) }
     fn ibv_dealloc_pd(pd: Handle<Pd>) as Code {
         pd.get()?.inner.users.check_unused()?;
         // SAFETY: by the C contract the program is done with it, and no other object uses it.
         drop(unsafe { pd.destroy() });
         Ok(())
     }
-    fn ibv_reg_mr(pd: Handle<Pd>, addr: Opaque, length: usize, access: u32) as Pointer<ibv_mr> { register(pd, addr, length, addr as u64, access) }
+    fn ibv_reg_mr(pd: Handle<Pd>, addr: Opaque, length: usize, access: u32) as Pointer<ibv_mr> {
+        // SAFETY: by the C contract the memory stays mapped.
+        unsafe { register(pd, addr, length, addr as u64, access) }
+    }
     fn ibv_dereg_mr(mr: Handle<Mr>) as Code {
         mr.get()?;
         // SAFETY: by the C contract the program is done with it.
@@ -138,10 +95,16 @@ export! { "IBVERBS_1.1"
     }
 }
 export! { "IBVERBS_1.7"
-    fn ibv_reg_mr_iova(pd: Handle<Pd>, addr: Opaque, length: usize, iova: u64, access: u32) as Pointer<ibv_mr> { register(pd, addr, length, iova, access) }
+    fn ibv_reg_mr_iova(pd: Handle<Pd>, addr: Opaque, length: usize, iova: u64, access: u32) as Pointer<ibv_mr> {
+        // SAFETY: by the C contract the memory stays mapped.
+        unsafe { register(pd, addr, length, iova, access) }
+    }
 }
 export! { "IBVERBS_1.8"
-    fn ibv_reg_mr_iova2(pd: Handle<Pd>, addr: Opaque, length: usize, iova: u64, access: u32) as Pointer<ibv_mr> { register(pd, addr, length, iova, access) }
+    fn ibv_reg_mr_iova2(pd: Handle<Pd>, addr: Opaque, length: usize, iova: u64, access: u32) as Pointer<ibv_mr> {
+        // SAFETY: by the C contract the memory stays mapped.
+        unsafe { register(pd, addr, length, iova, access) }
+    }
 }
 
 export! { table

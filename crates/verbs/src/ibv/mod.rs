@@ -1,25 +1,12 @@
-//! The `ibv_*` functions.
+//! The `ibv_*` functions. Those that C calls through a table are gathered by `context`, `poll` and `extended`.
 
+pub(crate) mod context;
 pub(crate) mod cq;
 pub(crate) mod device;
 mod extended;
-pub(crate) mod idle;
 pub(crate) mod memory;
 mod names;
+mod poll;
 mod post;
 pub(crate) mod qp;
 pub(crate) mod srq;
-
-use std::sync::Arc;
-
-use crate::ffi::{BUSY, Result};
-
-/// Held by an object, and cloned by each that depends on it.
-#[derive(Clone, Default)]
-pub(crate) struct Users(Arc<()>);
-
-impl Users {
-    pub(crate) fn check_unused(&self) -> Result<()> {
-        if Arc::strong_count(&self.0) == 1 { Ok(()) } else { Err(BUSY) }
-    }
-}

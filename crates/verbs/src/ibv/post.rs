@@ -4,27 +4,33 @@ use std::iter;
 
 use rnic_sim::{Atomic, Buffer, RecvRequest, RemoteAddress, SendRequest, Stag};
 
-use super::memory::{self, Keys, Mr, Mw};
-use super::qp::{Qp, QpInner};
-use super::srq::Srq;
+use super::memory;
 use crate::abi::*;
 use crate::ffi::{Errno, Handle, INVALID, In, Out, Result, array, put, require, unsupported};
+use crate::objects::memory::{Keys, Mr, Mw};
+use crate::objects::qp::{Qp, QpInner};
+use crate::objects::srq::Srq;
 
+/// # Safety
+/// `list` has `count` entries.
 #[inline]
-fn entries<'a>(list: *const ibv_sge, count: i32) -> Result<&'a [ibv_sge]> {
-    // SAFETY: by the C contract the list has that many entries.
+unsafe fn entries<'a>(list: *const ibv_sge, count: i32) -> Result<&'a [ibv_sge]> {
+    // SAFETY: the caller's promise.
     usize::try_from(count).map(|count| unsafe { array(list, count) }).map_err(|_| INVALID)
 }
 
 impl QpInner {
     /// A copy of the bytes at these addresses, which need no key.
+    ///
+    /// # Safety
+    /// Each part is readable.
     #[inline]
-    pub(super) fn inline(&self, parts: impl Iterator<Item = (u64, usize)> + Clone) -> Result<Buffer> {
+    pub(super) unsafe fn inline(&self, parts: impl Iterator<Item = (u64, usize)> + Clone) -> Result<Buffer> {
         require(
             parts.clone().fold(0, |sum: usize, (_, len)| sum.saturating_add(len))
                 <= self.cap.max_inline_data as usize,
         )?;
-        // SAFETY: by the C contract each part is readable during the call.
+        // SAFETY: the caller's promise.
         let mut parts = parts.map(|(address, len)| unsafe { array(address as *const u8, len) });
         Ok(match (parts.next().unwrap_or_default(), parts.next()) {
             (only, None) => Buffer::inline(only),
@@ -34,22 +40,27 @@ impl QpInner {
         })
     }
 
+    /// # Safety
+    /// If `wr` is inline, each entry of `list` is readable.
     #[inline]
-    pub(super) fn buffer(&self, wr: &ibv_send_wr, list: &[ibv_sge]) -> Result<Buffer> {
+    pub(super) unsafe fn buffer(&self, wr: &ibv_send_wr, list: &[ibv_sge]) -> Result<Buffer> {
         match wr.opcode {
             IBV_WR_RDMA_READ | IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD => {
                 self.keys.buffer(list, true)
             }
             IBV_WR_LOCAL_INV | IBV_WR_BIND_MW => Ok(Buffer::empty()),
             _ if wr.send_flags & IBV_SEND_INLINE != 0 => {
-                self.inline(list.iter().map(|entry| (entry.addr, entry.length as usize)))
+                // SAFETY: the caller's promise.
+                unsafe { self.inline(list.iter().map(|entry| (entry.addr, entry.length as usize))) }
             }
             _ => self.keys.buffer(list, false),
         }
     }
 
+    /// # Safety
+    /// If `wr` is a bind, its window and its region are null or alive.
     #[inline]
-    pub(super) fn request(&self, wr: &ibv_send_wr, buffer: Buffer) -> Result<SendRequest> {
+    pub(super) unsafe fn request(&self, wr: &ibv_send_wr, buffer: Buffer) -> Result<SendRequest> {
         let (id, remote) = (wr.wr_id, RemoteAddress::new(Stag(wr.rkey), wr.remote_addr));
         let word = || RemoteAddress::new(Stag(wr.atomic_rkey), wr.remote_addr);
         let solicit = |request: SendRequest| {
@@ -71,7 +82,10 @@ impl QpInner {
                 SendRequest::atomic_into(id, buffer, word(), Atomic::fetch_add(wr.compare_add()))
             }
             IBV_WR_LOCAL_INV => SendRequest::local_invalidate(id, Stag(wr.imm_data)),
-            IBV_WR_BIND_MW => self.bind(id, handle!(Mw, wr.mw).get()?, &wr.bind_info, Some(wr.mw_rkey))?.0,
+            // SAFETY: the caller's promise.
+            IBV_WR_BIND_MW => unsafe {
+                self.bind(id, Handle::from_face(wr.mw).get()?, &wr.bind_info, Some(wr.mw_rkey))?.0
+            },
             IBV_WR_SEND_WITH_IMM => {
                 return unsupported("iWARP has no Send with immediate data: use a Write with immediate data");
             }
@@ -89,7 +103,10 @@ impl QpInner {
     }
 
     /// A window of type 2 has the program's choice of `rkey`, and belongs to this queue pair.
-    fn bind(
+    ///
+    /// # Safety
+    /// The region that `info` names is null or alive.
+    unsafe fn bind(
         &self,
         id: u64,
         mw: &Mw,
@@ -101,7 +118,8 @@ impl QpInner {
         if info.length == 0 && rkey.is_none() {
             return Ok((SendRequest::local_invalidate(id, window.stag()), window.stag()));
         }
-        let region = &handle!(Mr, info.mr).get()?.inner.region;
+        // SAFETY: the caller's promise.
+        let region = &unsafe { Handle::<Mr>::from_face(info.mr) }.get()?.inner.region;
         require(
             region.access & IBV_ACCESS_MW_BIND != 0
                 && rkey.is_none_or(|rkey| rkey >> 8 == window.stag().0 >> 8),
@@ -116,8 +134,14 @@ impl QpInner {
 }
 
 /// Follows a C list.
-fn chain<T: 'static>(first: *mut T, next: fn(&T) -> *mut T) -> impl Iterator<Item = &'static T> + Clone {
-    // SAFETY: by the C contract each link is null or a valid request, for the length of the call.
+///
+/// # Safety
+/// Each link is null or a request that outlives the iterator.
+unsafe fn chain<T: 'static>(
+    first: *mut T,
+    next: fn(&T) -> *mut T,
+) -> impl Iterator<Item = &'static T> + Clone {
+    // SAFETY: the caller's promise.
     let follow = |link: *mut T| unsafe { link.as_ref() };
     iter::successors(follow(first), move |wr| follow(next(wr)))
 }
@@ -141,15 +165,20 @@ fn post_list<T: 'static, R>(
     Err(error)
 }
 
+/// # Safety
+/// The list of `wr` has as many entries as it says.
 #[inline]
-fn receive(keys: &Keys, wr: &ibv_recv_wr) -> Result<RecvRequest> {
-    Ok(RecvRequest::new(wr.wr_id, keys.buffer(entries(wr.sg_list, wr.num_sge)?, true)?))
+unsafe fn receive(keys: &Keys, wr: &ibv_recv_wr) -> Result<RecvRequest> {
+    // SAFETY: the caller's promise.
+    Ok(RecvRequest::new(wr.wr_id, keys.buffer(unsafe { entries(wr.sg_list, wr.num_sge) }?, true)?))
 }
 
 export! { table
     fn post_send(qp: Handle<Qp>, first: *mut ibv_send_wr, bad: Out<'_, *const ibv_send_wr>) as Code {
-        let (qp, list) = (&qp.get()?.inner, chain(first, |wr| wr.next));
-        let convert = |wr: &ibv_send_wr| qp.request(wr, qp.buffer(wr, entries(wr.sg_list, wr.num_sge)?)?);
+        // SAFETY: by the C contract the list is whole during the call.
+        let (qp, list) = (&qp.get()?.inner, unsafe { chain(first, |wr| wr.next) });
+        // SAFETY: so is all that each request points to.
+        let convert = |wr: &ibv_send_wr| unsafe { qp.request(wr, qp.buffer(wr, entries(wr.sg_list, wr.num_sge)?)?) };
         // A request on its own may be one of a burst, and share its system call with the next.
         let alone = list.clone().nth(1).is_none();
         post_list(list, bad, convert, |requests| match alone {
@@ -159,19 +188,22 @@ export! { table
     }
     fn post_recv(qp: Handle<Qp>, first: *mut ibv_recv_wr, bad: Out<'_, *const ibv_recv_wr>) as Code {
         let qp = &qp.get()?.inner;
-        post_list(chain(first, |wr| wr.next), bad, |wr| receive(&qp.keys, wr), |mut requests| {
+        // SAFETY: by the C contract the list, and all that it points to, is whole during the call.
+        post_list(unsafe { chain(first, |wr| wr.next) }, bad, |wr| unsafe { receive(&qp.keys, wr) }, |mut requests| {
             Iterator::try_for_each(&mut requests, |request| qp.qp.post_recv(request).map_err(|refused| (refused.error.into(), 1)))
         })
     }
     fn post_srq_recv(srq: Handle<Srq>, first: *mut ibv_recv_wr, bad: Out<'_, *const ibv_recv_wr>) as Code {
         let srq = &srq.get()?.inner;
-        post_list(chain(first, |wr| wr.next), bad, |wr| receive(&srq.keys, wr), |mut requests| {
+        // SAFETY: by the C contract the list, and all that it points to, is whole during the call.
+        post_list(unsafe { chain(first, |wr| wr.next) }, bad, |wr| unsafe { receive(&srq.keys, wr) }, |mut requests| {
             Iterator::try_for_each(&mut requests, |request| srq.srq.post_recv(request).map_err(|refused| (refused.error.into(), 1)))
         })
     }
     fn bind_mw(qp: Handle<Qp>, mw: Handle<Mw>, bind: In<'_, ibv_mw_bind>) as Code {
         let (qp, mw, bind) = (&qp.get()?.inner, mw.get()?, bind.ok_or(INVALID)?);
-        let (request, stag) = qp.bind(bind.wr_id, mw, &bind.bind_info, None)?;
+        // SAFETY: by the C contract the region is alive.
+        let (request, stag) = unsafe { qp.bind(bind.wr_id, mw, &bind.bind_info, None) }?;
         qp.qp.post_send(qp.signal(request, bind.send_flags)).map_err(|refused| refused.error)?;
         field!(mw, rkey = stag.0);
         Ok(())

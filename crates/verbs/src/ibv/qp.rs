@@ -2,41 +2,34 @@
 
 use std::sync::{Arc, Mutex};
 
-use rnic_sim::{QpState, QueuePair};
+use rnic_sim::QpState;
 
-use super::Users;
-use super::cq::Cq;
-use super::device::Registration;
-use super::extended::{self, Batch};
-use super::memory::{Keys, Pd};
-use super::srq::Srq;
+use super::extended;
 use crate::abi::*;
 use crate::ffi::{Handle, INVALID, In, Object, Out, Result, put, require, unsupported};
+use crate::objects::context::Registration;
+use crate::objects::cq::Cq;
+use crate::objects::memory::Pd;
+use crate::objects::qp::{Qp, QpInner};
+use crate::objects::srq::Srq;
 
 const MAX_INLINE: u32 = 1024;
 pub(crate) const ONLY_RC: &str = "iWARP has reliable connections only: no UD, UC, XRC or raw queue pairs";
 
-pub(crate) type Qp = Object<ibv_qp_ex, QpInner>;
-
-pub(crate) struct QpInner {
-    pub(crate) qp: Arc<QueuePair>,
-    pub(super) keys: Keys,
-    pub(super) cap: ibv_qp_cap,
-    pub(super) signals_all: bool,
-    /// What `ibv_wr_*` has built so far.
-    pub(super) batch: Mutex<Batch>,
-    pub(super) registration: Registration,
-    _parents: Vec<Users>,
-}
-
 /// Writes back the capacities that it grants.
-pub(crate) fn create(pd: Handle<Pd>, attr: &mut ibv_qp_init_attr) -> Result<*mut ibv_qp> {
+///
+/// # Safety
+/// Each queue that `attr` names is null or alive.
+pub(crate) unsafe fn create(pd: Handle<Pd>, attr: &mut ibv_qp_init_attr) -> Result<*mut ibv_qp> {
     if attr.qp_type != IBV_QPT_RC {
         return unsupported(ONLY_RC);
     }
     let (domain, context) = (&pd.get()?.inner, field!(pd.get()?, context));
-    let (send_cq, recv_cq) =
-        (&handle!(Cq, attr.send_cq).get()?.inner, &handle!(Cq, attr.recv_cq).get()?.inner);
+    // SAFETY: the caller's promise.
+    let (send_cq, recv_cq, srq): (Handle<Cq>, Handle<Cq>, Handle<Srq>) = unsafe {
+        (Handle::from_face(attr.send_cq), Handle::from_face(attr.recv_cq), Handle::from_face(attr.srq))
+    };
+    let (send_cq, recv_cq) = (&send_cq.get()?.inner, &recv_cq.get()?.inner);
     let (limits, cap) = (domain.pd.device().limits(), &mut attr.cap);
     require(
         cap.max_send_sge.max(cap.max_recv_sge) as usize <= limits.sge && cap.max_inline_data <= MAX_INLINE,
@@ -46,7 +39,7 @@ pub(crate) fn create(pd: Handle<Pd>, attr: &mut ibv_qp_init_attr) -> Result<*mut
     let mut builder =
         domain.pd.qp_builder(&send_cq.cq).recv_cq(&recv_cq.cq).send_depth(cap.max_send_wr as usize);
     let mut parents = vec![domain.users.clone(), send_cq.users.clone(), recv_cq.users.clone()];
-    builder = match handle!(Srq, attr.srq).get() {
+    builder = match srq.get() {
         Ok(srq) => {
             parents.push(srq.inner.users.clone());
             builder.srq(&srq.inner.srq)
@@ -69,7 +62,7 @@ pub(crate) fn create(pd: Handle<Pd>, attr: &mut ibv_qp_init_attr) -> Result<*mut
         ..Default::default()
     };
     let (keys, signals_all, registration) =
-        (domain.keys.clone(), attr.sq_sig_all != 0, Registration::new(context, id)?);
+        (domain.keys.clone(), attr.sq_sig_all != 0, Registration::new(domain.context.get()?, id));
     let inner =
         QpInner { qp, keys, cap, signals_all, batch: Mutex::default(), registration, _parents: parents };
     let handle = Object::create(extended::qp_face(base), inner);
@@ -99,8 +92,8 @@ pub(crate) fn destroy(handle: Handle<Qp>) -> Result<()> {
     qp.inner.registration.leave()?;
     // The connection lingers in the background, and at exit, until the peer has all that had completed.
     qp.inner.qp.abort();
-    for cq in [field!(qp, qp_base.send_cq), field!(qp, qp_base.recv_cq)] {
-        handle!(Cq, cq).get()?.inner.forget(qp.inner.qp.id());
+    for cq in [linked!(Cq, qp, qp_base.send_cq), linked!(Cq, qp, qp_base.recv_cq)] {
+        cq.get()?.inner.forget(qp.inner.qp.id());
     }
     // SAFETY: by the C contract the program is done with it, and no event names it.
     drop(unsafe { handle.destroy() });
@@ -118,7 +111,10 @@ fn state(qp: &Qp) -> u32 {
 }
 
 export! { "IBVERBS_1.1"
-    fn ibv_create_qp(pd: Handle<Pd>, attr: Option<&mut ibv_qp_init_attr>) as Pointer<ibv_qp> { create(pd, attr.ok_or(INVALID)?) }
+    fn ibv_create_qp(pd: Handle<Pd>, attr: Option<&mut ibv_qp_init_attr>) as Pointer<ibv_qp> {
+        // SAFETY: by the C contract the queues are alive.
+        unsafe { create(pd, attr.ok_or(INVALID)?) }
+    }
     fn ibv_destroy_qp(qp: Handle<Qp>) as Code { destroy(qp) }
     /// Timers, retry counts and the like mean nothing over TCP, and are accepted.
     fn ibv_modify_qp(qp: Handle<Qp>, attr: In<'_, ibv_qp_attr>, mask: u32) as Code {
@@ -167,6 +163,7 @@ export! { table
     fn create_qp_ex(_context: Opaque, attr: Option<&mut ibv_qp_init_attr_ex>) as Pointer<ibv_qp> {
         let attr = attr.ok_or(INVALID)?;
         let pd = if attr.comp_mask & IBV_QP_INIT_ATTR_PD == 0 { std::ptr::null_mut() } else { attr.pd };
-        create(handle!(Pd, pd), basic_part(attr)?)
+        // SAFETY: by the C contract the domain and the queues are alive.
+        unsafe { create(Handle::from_face(pd), basic_part(attr)?) }
     }
 }

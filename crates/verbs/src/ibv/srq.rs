@@ -2,31 +2,19 @@
 
 use std::sync::Weak;
 
-use rnic_sim::SharedReceiveQueue;
-
-use super::Users;
-use super::device::Registration;
-use super::memory::{Keys, Pd};
 use crate::abi::*;
 use crate::ffi::{Handle, INVALID, In, Object, Out, Result, put, require, unsupported};
-
-pub(crate) type Srq = Object<ibv_srq, SrqState>;
-
-pub(crate) struct SrqState {
-    pub(super) srq: SharedReceiveQueue,
-    pub(super) keys: Keys,
-    pub(crate) attr: ibv_srq_attr,
-    pub(super) registration: Registration,
-    pub(super) users: Users,
-    _pd: Users,
-}
+use crate::objects::context::Registration;
+use crate::objects::memory::Pd;
+use crate::objects::srq::{Srq, SrqState};
+use crate::objects::users::Users;
 
 pub(crate) fn create(pd: Handle<Pd>, srq_context: Opaque, attr: ibv_srq_attr) -> Result<*mut ibv_srq> {
     let (domain, context) = (&pd.get()?.inner, field!(pd.get()?, context));
     require(attr.max_sge as usize <= domain.pd.device().limits().sge)?;
     let srq = domain.pd.create_srq(attr.max_wr as usize)?;
     let face = ibv_srq { context, srq_context, pd: pd.face(), handle: srq.id() as u32, ..Default::default() };
-    let registration = Registration::new(context, srq.id() as u32)?;
+    let registration = Registration::new(domain.context.get()?, srq.id() as u32);
     let state = SrqState {
         srq,
         keys: domain.keys.clone(),
@@ -39,12 +27,15 @@ pub(crate) fn create(pd: Handle<Pd>, srq_context: Opaque, attr: ibv_srq_attr) ->
     handle.get()?.inner.registration.enter(handle.face(), Weak::new(), false)
 }
 
-pub(crate) fn create_extended(attr: &ibv_srq_init_attr_ex) -> Result<*mut ibv_srq> {
+/// # Safety
+/// The domain that `attr` names is null or alive.
+pub(crate) unsafe fn create_extended(attr: &ibv_srq_init_attr_ex) -> Result<*mut ibv_srq> {
     if attr.comp_mask & IBV_SRQ_INIT_ATTR_TYPE != 0 && attr.srq_type != IBV_SRQT_BASIC {
         return unsupported("iWARP has no XRC or tag matching: use a basic shared receive queue");
     }
     require(attr.comp_mask & IBV_SRQ_INIT_ATTR_PD != 0)?;
-    create(handle!(Pd, attr.pd), attr.srq_context, attr.attr)
+    // SAFETY: the caller's promise.
+    create(unsafe { Handle::from_face(attr.pd) }, attr.srq_context, attr.attr)
 }
 
 pub(crate) fn destroy(srq: Handle<Srq>) -> Result<()> {
@@ -78,5 +69,8 @@ export! { "IBVERBS_1.1"
 }
 
 export! { table
-    fn create_srq_ex(_context: Opaque, attr: In<'_, ibv_srq_init_attr_ex>) as Pointer<ibv_srq> { create_extended(attr.ok_or(INVALID)?) }
+    fn create_srq_ex(_context: Opaque, attr: In<'_, ibv_srq_init_attr_ex>) as Pointer<ibv_srq> {
+        // SAFETY: by the C contract the domain is alive.
+        unsafe { create_extended(attr.ok_or(INVALID)?) }
+    }
 }

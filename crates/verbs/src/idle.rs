@@ -5,42 +5,46 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use rnic_sim::CompletionQueue;
 
-use crate::ffi::{Result, lock};
-use crate::process::process;
+use crate::ffi::lock;
 
 /// Empty polls in a row between two looks for neglected queues: far more than fit in a round trip.
 const LOOK_EVERY: usize = 1024;
 /// A process with more queues than this has threads of its own for them.
 const MAX_QUEUES: usize = 16;
 
-pub(crate) struct Watched {
+/// The completion queues of a process that spinners look after.
+#[derive(Default)]
+pub(crate) struct Queues(Mutex<Vec<Weak<Watched>>>);
+
+struct Watched {
     cq: CompletionQueue,
     polled: AtomicBool,
 }
 
-pub(super) struct Spinner {
+pub(crate) struct Spinner {
+    all: &'static Queues,
     own: Arc<Watched>,
     empty_polls: usize,
     neglected: Vec<Weak<Watched>>,
 }
 
 impl Spinner {
-    pub(super) fn new(cq: &CompletionQueue) -> Result<Self> {
+    pub(crate) fn new(all: &'static Queues, cq: &CompletionQueue) -> Self {
         let own = Arc::new(Watched { cq: cq.clone(), polled: AtomicBool::new(false) });
-        let mut queues = lock(&process()?.queues);
+        let mut queues = lock(&all.0);
         queues.retain(|queue| queue.strong_count() > 0);
         if queues.len() < MAX_QUEUES {
             queues.push(Arc::downgrade(&own));
         }
-        Ok(Self { own, empty_polls: 0, neglected: Vec::new() })
+        Self { all, own, empty_polls: 0, neglected: Vec::new() }
     }
 
     #[inline]
-    pub(super) fn after_poll(&mut self, found: usize) {
+    pub(crate) fn after_poll(&mut self, found: usize) {
         self.own.polled.store(true, Relaxed);
         self.empty_polls = if found == 0 { self.empty_polls.wrapping_add(1) } else { 0 };
         if self.empty_polls >= LOOK_EVERY {
@@ -49,11 +53,11 @@ impl Spinner {
     }
 
     fn help(&mut self) {
-        if let (0, Ok(process)) = (self.empty_polls % LOOK_EVERY, process()) {
+        if self.empty_polls.is_multiple_of(LOOK_EVERY) {
             let neglected = |queue: &Weak<Watched>| {
                 queue.upgrade().is_some_and(|queue| !queue.polled.swap(false, Relaxed))
             };
-            self.neglected = lock(&process.queues).iter().filter(|queue| neglected(queue)).cloned().collect();
+            self.neglected = lock(&self.all.0).iter().filter(|queue| neglected(queue)).cloned().collect();
         }
         let next = self.empty_polls.checked_rem(self.neglected.len());
         if let Some(queue) = next.and_then(|next| self.neglected[next].upgrade()) {

@@ -1,0 +1,74 @@
+//! Opening the device: a context's tables of functions, and its asynchronous events.
+
+use super::{cq, device, memory, poll, post, qp, srq};
+use crate::abi::*;
+use crate::channel::Channel;
+use crate::ffi::{Convention, Handle, INVALID, Object, Out, Result, Status, put};
+use crate::objects::context::{ContextHandle, ContextState};
+use crate::objects::cq::Cq;
+use crate::objects::qp::Qp;
+use crate::objects::srq::Srq;
+use crate::process::AsyncEvent;
+
+pub(crate) fn open() -> Result<ContextHandle> {
+    let channel = Channel::<AsyncEvent>::new()?;
+    let ops = ibv_context_ops {
+        alloc_mw: memory::alloc_mw as Function,
+        bind_mw: post::bind_mw as Function,
+        dealloc_mw: memory::dealloc_mw as Function,
+        poll_cq: poll::poll_cq as Function,
+        req_notify_cq: cq::req_notify_cq as Function,
+        post_srq_recv: post::post_srq_recv as Function,
+        post_send: post::post_send as Function,
+        post_recv: post::post_recv as Function,
+        ..Default::default()
+    };
+    let (device, async_fd) = (device::DEVICE.face(), channel.fd());
+    let face = verbs_context {
+        query_port: device::query_port as Function,
+        query_device_ex: device::query_device_ex as Function,
+        create_cq_ex: cq::create_cq_ex as Function,
+        create_qp_ex: qp::create_qp_ex as Function,
+        create_srq_ex: srq::create_srq_ex as Function,
+        sz: size_of::<verbs_context>(),
+        context: ibv_context {
+            device,
+            ops,
+            cmd_fd: -1,
+            async_fd,
+            num_comp_vectors: 1,
+            abi_compat: !0,
+            ..Default::default()
+        },
+        ..Default::default()
+    };
+    Ok(ContextHandle::new(Object::create(face, ContextState { events: channel })))
+}
+
+export! { "IBVERBS_1.1"
+    fn ibv_open_device(_device: Opaque) as Pointer<ibv_context> { open().map(ContextHandle::face) }
+    fn ibv_close_device(context: ContextHandle) as Status {
+        let handle = context.get()?.handle();
+        // SAFETY: by the C contract the program is done with it.
+        drop(unsafe { handle.destroy() });
+        Ok(())
+    }
+    fn ibv_ack_async_event(event: Option<&ibv_async_event>) as Value<()> {
+        let ibv_async_event { element, event_type } = *event.ok_or(INVALID)?;
+        // SAFETY: by the C contract the event is one of ours, so its object lives until it is acknowledged.
+        let registration = unsafe { match event_type {
+            IBV_EVENT_CQ_ERR => &Handle::<Cq>::from_face(element).get()?.inner.registration,
+            IBV_EVENT_SRQ_LIMIT_REACHED => &Handle::<Srq>::from_face(element).get()?.inner.registration,
+            _ => &Handle::<Qp>::from_face(element).get()?.inner.registration,
+        } };
+        registration.events.acknowledge(1);
+        Ok(())
+    }
+}
+
+export!(@item "IBVERBS_1.1" ibv_get_async_event
+    unsafe extern "C-unwind" fn ibv_get_async_event(context: ContextHandle, out: Out<'_, ibv_async_event>) -> i32 {
+        let event = context.get().and_then(|context| context.inner.events.next());
+        Status::convert(event.and_then(|(_, AsyncEvent { face, kind })| put(out, ibv_async_event { element: face as Opaque, event_type: kind })))
+    }
+);

@@ -1,0 +1,8 @@
+//! The types behind the handles of verbs. The functions that C calls on them are in `ibv`.
+
+pub(crate) mod context;
+pub(crate) mod cq;
+pub(crate) mod memory;
+pub(crate) mod qp;
+pub(crate) mod srq;
+pub(crate) mod users;
