@@ -9,3 +9,5 @@ pub(crate) mod set;
 pub(crate) mod stranded;
 pub(crate) mod switchboard;
 pub(crate) mod task;
+#[cfg(all(test, not(shuttle)))]
+mod tests;
