@@ -29,6 +29,8 @@ pub struct Config {
     pub smb_direct_depths: bool,
     /// Allow private data beyond [`SAFE_PRIVATE_DATA`], up to the RFC's limit.
     pub long_private_data: bool,
+    /// Request an ORD of 0 as it is, without adding a slot for a Read RTR.
+    pub zero_ord: bool,
     /// Inbound Read depth, up to [`MAX_READ_DEPTH`].
     pub ird: u16,
     /// Outbound Read depth, up to [`MAX_READ_DEPTH`].
@@ -45,6 +47,7 @@ impl Default for Config {
             rev1_read_rtr: false,
             smb_direct_depths: false,
             long_private_data: false,
+            zero_ord: false,
             ird: 32,
             ord: 32,
         }
@@ -96,7 +99,7 @@ impl Config {
             rtr: self.rtr,
             ird: self.ird,
             // The responder must keep a slot for a Read RTR.
-            ord: self.ord.max(self.rtr.contains(Rtr::Read).into()),
+            ord: self.ord.max((self.rtr.contains(Rtr::Read) && !self.zero_ord).into()),
         });
         self.frame(Role::Initiator, self.revision, enhanced, (self.ird, self.ord), private_data)
     }
@@ -129,6 +132,11 @@ impl Config {
         }
         if word.peer_to_peer {
             settled.rtr = Some(self.rtr.common(word.rtr).ok_or(NegotiationError::NoMatchingRtr)?);
+        }
+        // Adapters add the RTR's slot themselves. Linux siw does not, and would answer the Read with a Terminate,
+        // but it takes any FPDU as the RTR.
+        if settled.rtr == Some(Rtr::Read) && word.ird == 0 && self.zero_ord && self.ord == 0 {
+            settled.rtr = Some(Rtr::Write);
         }
         Ok(settled)
     }

@@ -11,6 +11,7 @@ use crate::memory::loans::Directory;
 use crate::memory::stags::StagTable;
 use crate::policy::rules::Policy;
 use crate::portmap::PortMappers;
+use crate::reactor::pool::Pool;
 use crate::reactor::switchboard::Switchboard;
 
 /// A software RNIC: the scope of STags and of events. Clones share it, and it lives as long as its protection
@@ -21,6 +22,7 @@ pub struct Device(pub(crate) Arc<Context>);
 pub(crate) struct Context {
     pub(crate) executor: Executor,
     pub(crate) policy: Arc<Policy>,
+    pub(crate) reactors: Pool,
     pub(crate) switchboard: Arc<Switchboard>,
     pub(crate) stags: Arc<StagTable>,
     pub(crate) directory: Arc<Directory>,

@@ -1,13 +1,14 @@
 //! Listening, connecting, negotiating, and the ways that those fail.
 
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use iwarp_harness::{Config, Event as Wire, Frame, Opcode, Peer, StartupField, StartupFrame};
 use iwarp_mpa::Enhanced;
-use iwarp_tests::endpoint::{Endpoint, LOOPBACK, defaults, finish, join_at, pattern};
-use rnic_sim::{Blame, Cause, Error, Event, QpState, Role, Rtr, SendRequest, Stage};
+use iwarp_tests::endpoint::{Endpoint, LOOPBACK, PATIENCE, defaults, finish, join_at, pattern};
+use rnic_sim::{Blame, Cause, Device, Error, Event, QpState, Role, Rtr, SendRequest, Stage};
+use socket2::{Domain, Socket, Type};
 
 const BRIEF: Duration = Duration::from_millis(100);
 
@@ -288,4 +289,64 @@ fn a_connect_with_no_address_flushes_the_receives() {
         end.receive(0, 1);
         assert!(matches!(finish(attempt), Err(Error::Io(_))) && end.next().flushed);
     }
+}
+
+#[test]
+fn a_bound_socket_gives_the_connection_its_port_even_if_the_listener_is_late() {
+    let bound = || {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        socket.bind(&LOOPBACK.parse::<SocketAddr>().unwrap().into()).unwrap();
+        (socket.local_addr().unwrap().as_socket().unwrap(), socket)
+    };
+    let ((from, source), (to, service)) = (bound(), bound());
+    let (client, server) = (Endpoint::default(), Endpoint::default());
+    let mut connecting = client.qp.connect_from(source.into(), to, &defaults().listener_wait(PATIENCE));
+    assert!(connecting.wait_timeout(BRIEF).is_none());
+    let listener = server.pd.device().listen_on(service.into(), &defaults()).unwrap();
+    finish(listener.next()).unwrap().accept(&server.qp).unwrap();
+    finish(connecting).unwrap();
+    assert_eq!(server.qp.info().unwrap().peer_addr, from);
+}
+
+#[test]
+fn an_ord_of_zero_can_be_stated_and_then_the_rtr_suits_the_responder() {
+    let request = |config: &iwarp_mpa::Config| config.request(b"").unwrap();
+    let mut config = iwarp_mpa::Config::default();
+    config.ord = 0;
+    assert_eq!(request(&config).enhanced.unwrap().ord, 1);
+    config.zero_ord = true;
+    assert_eq!(request(&config).enhanced.unwrap().ord, 0);
+
+    let (mut reply, _) = config.accept(&request(&config), b"").unwrap();
+    assert_eq!(config.conclude(&request(&config), &reply).unwrap().rtr, Some(Rtr::Read));
+    reply.enhanced.as_mut().unwrap().ird = 0;
+    assert_eq!(config.conclude(&request(&config), &reply).unwrap().rtr, Some(Rtr::Write));
+}
+
+#[test]
+fn the_type_of_service_reaches_sockets_of_both_families() {
+    for address in [LOOPBACK, "[::1]:0"] {
+        let socket = TcpListener::bind(address).unwrap();
+        let (view, options) =
+            (Socket::from(socket.try_clone().unwrap()), defaults().type_of_service(Some(0x68)));
+        let _listener = Endpoint::default().pd.device().listen_on(socket, &options).unwrap();
+        assert_eq!(if address == LOOPBACK { view.tos_v4() } else { view.tclass_v6() }.unwrap(), 0x68);
+    }
+}
+
+#[test]
+fn queues_that_share_an_epoll_set_each_get_their_own_completions() {
+    let pd = Device::builder().own_runtime(true).max_epoll_sets(2).build().unwrap().create_pd();
+    let pairs: Vec<_> = (0..4).map(|_| Endpoint::on(&pd).joined(Endpoint::on(&pd), &defaults())).collect();
+    std::thread::scope(|scope| {
+        for (id, (client, server)) in (0..).zip(&pairs) {
+            scope.spawn(move || {
+                for _ in 0..50 {
+                    server.receive(id, 1);
+                    client.run(SendRequest::send(id, "a"));
+                    assert_eq!(server.next().ok().unwrap().id, id);
+                }
+            });
+        }
+    });
 }

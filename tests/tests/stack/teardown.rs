@@ -208,3 +208,48 @@ fn a_send_that_is_never_received_fails_both_ends_of_a_close() {
     client.qp.disconnect();
     assert_eq!([client.failure().cause(), server.failure().cause()], [Some(Cause::NO_BUFFER); 2]);
 }
+
+/// The raw peer never closes, so nothing here can be due to the close timeout.
+fn with_a_silent_peer() -> (Endpoint, Peer) {
+    Endpoint::connecting(&defaults().close_timeout(Duration::from_secs(3600)), &Config::default())
+}
+
+#[test]
+fn leaving_flushes_receives_at_once_and_a_send_that_crosses_it_draws_no_terminate() {
+    let (client, mut peer) = with_a_silent_peer();
+    client.receive(0, 1);
+    client.post(SendRequest::read(1, vec![0; 1], SOMEWHERE));
+    client.qp.leave(Duration::from_secs(3600));
+    client.receive(2, 1);
+    let flushed = [client.cq.poll(), client.cq.poll()].map(|done| done.map(|done| (done.id, done.flushed)));
+    assert_eq!(flushed, [Some((0, true)), Some((2, true))]);
+    peer.expect_read_request().unwrap();
+    let _ = peer.send(Frame::send("a"));
+    assert!(client.next().flushed);
+    assert_eq!(peer.receive(), Event::Closed);
+}
+
+#[test]
+fn leaving_flushes_a_half_filled_receive_before_the_others() {
+    let (client, mut peer) = with_a_silent_peer();
+    (0..2).for_each(|id| client.receive(id, 8));
+    let _ = peer.send(Frame::send("a").set(Field::Last, 0));
+    peer.read(SOMEWHERE, 0).unwrap();
+    client.qp.leave(Duration::from_secs(3600));
+    assert_eq!([client.next().id, client.next().id], [0, 1]);
+}
+
+#[test]
+fn leaving_finishes_the_requests_that_move_and_flushes_those_that_do_not() {
+    let (client, server) = Endpoint::pair();
+    let region = server.region(8 << 20);
+    client.post(SendRequest::write(0, pattern(8 << 20), region.remote()));
+    client.qp.leave(Duration::from_secs(3600));
+    finish(server.qp.closed()).unwrap();
+    assert!(client.next().result.is_ok() && region.to_vec() == pattern(8 << 20));
+
+    let (client, _peer) = with_a_silent_peer();
+    client.post(SendRequest::read(0, vec![0; 1], SOMEWHERE));
+    client.qp.leave(Duration::from_millis(20));
+    assert!(client.next().flushed);
+}

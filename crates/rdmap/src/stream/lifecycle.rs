@@ -84,6 +84,10 @@ impl CloseTimer {
         Self { timeout, next_check, last_progress: now, work, least_unacknowledged: None }
     }
 
+    pub(super) fn next_check(&self) -> Option<Instant> {
+        self.next_check
+    }
+
     /// Counts the timeout from `now`, for progress that the samples cannot show.
     pub(super) fn postpone(&mut self, now: Instant) {
         self.last_progress = self.last_progress.max(now);

@@ -24,7 +24,7 @@ mod sender;
 mod startup;
 mod trace;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use iwarp_ddp::Target;
@@ -65,6 +65,8 @@ pub struct Stream<W> {
     requests: Requests<W>,
     startup: Startup,
     lifecycle: Lifecycle,
+    /// After [`leave`](Self::leave), this bounds the wait for the requests that are still posted.
+    leaving: Option<CloseTimer>,
 }
 
 impl<W: Buffer> Stream<W> {
@@ -78,6 +80,7 @@ impl<W: Buffer> Stream<W> {
             requests: Requests::default(),
             startup: Startup::new(&negotiated, &config, now),
             lifecycle: Lifecycle::Running,
+            leaving: None,
             config,
             negotiated,
         }
@@ -281,6 +284,19 @@ impl<W: Buffer> Stream<W> {
         }
     }
 
+    /// Closes without making any work wait for the peer. It turns into an [`abort`](Self::abort) as soon as a Send
+    /// is half received or finds no receive, or the posted requests have made no progress for `patience`. So the
+    /// host may flush its receives once this returns.
+    pub fn leave(&mut self, host: &mut impl Host<Work = W>, patience: Duration) {
+        self.close(host);
+        self.leaving.get_or_insert(CloseTimer::start(host.now(), patience, self.work_done()));
+        // A Send that crosses the close is no fault of the peer's, and must not draw a Terminate.
+        self.config.receive_wait = Duration::MAX;
+        if self.is_stalled() || self.placer.is_filling_receive() {
+            self.abort(host, None);
+        }
+    }
+
     /// Flushes all work now, and closes after the FPDUs already framed. With a `cause`, a Terminate
     /// follows them. One also follows if requests are left unsent, or the peer would see a clean close.
     pub fn abort(&mut self, host: &mut impl Host<Work = W>, cause: Option<Cause>) {
@@ -301,7 +317,8 @@ impl<W: Buffer> Stream<W> {
         // Paused input cannot look for a receive, so the wait for one is judged after the pause.
         let receive = self.placer.wait_deadline().filter(|_| !self.deframer.is_paused());
         let close = self.lifecycle.deadline().filter(|_| !self.is_finished());
-        [rtr, nudge, receive, close].into_iter().flatten().min()
+        let leaving = self.leaving.as_ref().filter(|_| !self.requests.send_queue.is_empty());
+        [rtr, nudge, receive, close, leaving.and_then(CloseTimer::next_check)].into_iter().flatten().min()
     }
 
     /// Acts on the timers that are due. Follow it with `receive` and `transmit`. `held` is how many bytes
@@ -319,6 +336,11 @@ impl<W: Buffer> Stream<W> {
         }
         let progress =
             Progress { work: self.work_done(), unacknowledged: held, awaits_host: self.awaits_host() };
+        if !self.requests.send_queue.is_empty()
+            && self.leaving.as_mut().is_some_and(|timer| timer.check(now, progress))
+        {
+            self.abort(host, None);
+        }
         if self.lifecycle.timer().is_some_and(|timer| timer.check(now, progress)) {
             self.finish(host, Ending::TimedOut(Timeout::Close));
         }
@@ -396,6 +418,10 @@ impl<W: Buffer> Stream<W> {
     fn check_input(&mut self, host: &mut impl Host<Work = W>) -> bool {
         if self.deframer.is_spent() {
             self.close_input(host);
+            return true;
+        }
+        if self.leaving.is_some() {
+            self.abort(host, None);
             return true;
         }
         self.discard_unsendable(host);

@@ -19,6 +19,7 @@ use crate::link::tap::{Observer, Tap};
 use crate::memory::domain::Domain;
 use crate::pending::Pending;
 use crate::policy::rules::{Policy, SpeedRule};
+use crate::reactor::pool::Pool;
 use crate::reactor::switchboard::Switchboard;
 use crate::types::error::Error;
 use crate::types::id::next_id;
@@ -33,7 +34,12 @@ impl Device {
 
     /// A device with settings.
     pub fn builder() -> DeviceBuilder {
-        DeviceBuilder { own_runtime: false, tap: None, policy: Policy::new(Instant::now) }
+        DeviceBuilder {
+            own_runtime: false,
+            tap: None,
+            max_epoll_sets: None,
+            policy: Policy::new(Instant::now),
+        }
     }
 
     /// The device's limits.
@@ -107,6 +113,7 @@ impl Device {
 pub struct DeviceBuilder {
     own_runtime: bool,
     tap: Option<Tap>,
+    max_epoll_sets: Option<usize>,
     policy: Policy,
 }
 
@@ -129,6 +136,14 @@ impl DeviceBuilder {
     {
         self.tap =
             Some(Box::new(move |initiator, responder| Box::new(open(initiator, responder)) as Observer));
+        self
+    }
+
+    /// Bounds the descriptors that completion queues take. By default each queue that has queue pairs has an epoll
+    /// set of its own. Beyond `count` sets, at least 1, queues share them, and a poll of one queue then also moves
+    /// the bytes of the others in its set.
+    pub fn max_epoll_sets(mut self, count: usize) -> Self {
+        self.max_epoll_sets = Some(count);
         self
     }
 
@@ -155,6 +170,7 @@ impl DeviceBuilder {
             switchboard: Arc::new(Switchboard::new(&executor)?),
             executor,
             policy: Arc::new(self.policy),
+            reactors: Pool::new(self.max_epoll_sets),
             stags: Arc::default(),
             directory: Arc::default(),
             events: Default::default(),

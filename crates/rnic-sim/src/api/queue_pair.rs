@@ -1,6 +1,7 @@
 //! Making and connecting queue pairs.
 
-use std::net::{TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::os::fd::OwnedFd;
 
 use crate::cm::connect::{Route, connect};
 use crate::cm::options::ConnectionOptions;
@@ -97,6 +98,17 @@ impl QueuePair {
         options: &ConnectionOptions,
     ) -> Pending<Result<PeerInfo, Error>> {
         connect(&self.0, Route::Name(host_and_port.into()), options)
+    }
+
+    /// Like [`connect`](Self::connect), from a TCP socket that is bound and not yet connected. It is for a caller that
+    /// must know its port beforehand. The socket's address replaces the options' [`source`](ConnectionOptions::source).
+    pub fn connect_from(
+        &self,
+        socket: OwnedFd,
+        address: SocketAddr,
+        options: &ConnectionOptions,
+    ) -> Pending<Result<PeerInfo, Error>> {
+        connect(&self.0, Route::Bound(socket, address), options)
     }
 
     /// Like [`connect`](Self::connect), on a connection that has carried other data so far (RFC 5044

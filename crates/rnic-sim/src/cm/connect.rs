@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -28,6 +29,8 @@ pub(crate) enum Route {
     /// A host and a port, to look up.
     Name(String),
     Stream(TcpStream),
+    /// A socket that is bound already, and the address to connect it to.
+    Bound(OwnedFd, SocketAddr),
 }
 
 pub(crate) fn connect(
@@ -40,7 +43,8 @@ pub(crate) fn connect(
     if let Err(error) = checked.and_then(|_| engine.begin_connecting()) {
         return Pending::new(executor, async { Err(error) });
     }
-    let attempt = Attempt { engine: engine.clone(), options: options.clone(), settled: false };
+    let attempt =
+        Attempt { engine: engine.clone(), options: options.clone(), next_socket: None, settled: false };
     Pending::spawn(executor, attempt.settle(route))
 }
 
@@ -48,6 +52,8 @@ pub(crate) fn connect(
 struct Attempt {
     engine: Arc<Engine>,
     options: ConnectionOptions,
+    /// Holds the source port for the next dial, so that no other socket is given that port meanwhile.
+    next_socket: Option<TcpSocket>,
     settled: bool,
 }
 
@@ -68,6 +74,14 @@ impl Attempt {
             Route::Stream(stream) => {
                 return self.handshake(with_room(stream, self.options.timeout).await?).await;
             }
+            Route::Bound(socket, address) => {
+                let socket = TcpStream::from(socket);
+                socket.set_nonblocking(true)?;
+                self.options.source = Some(socket.local_addr()?);
+                let socket = self.next_socket.insert(TcpSocket::from_std_stream(socket));
+                socket.set_reuseaddr(true)?;
+                vec![address]
+            }
             Route::Addresses(addresses) => addresses?,
             Route::Name(name) => {
                 let found = timeout(self.options.timeout, lookup_host(name)).await;
@@ -87,11 +101,12 @@ impl Attempt {
         }
     }
 
-    async fn await_listener(&self, addresses: &[SocketAddr]) -> Result<(TcpStream, SocketAddr), Error> {
+    async fn await_listener(&mut self, addresses: &[SocketAddr]) -> Result<(TcpStream, SocketAddr), Error> {
         let start = Instant::now();
         loop {
             match self.dial_first(addresses).await {
                 Err(Error::ConnectionRefused) if start.elapsed() < self.options.listener_wait => {
+                    self.next_socket = self.options.source.map(|source| self.open(source)).transpose()?;
                     tokio::time::sleep(REDIAL_AFTER).await;
                 }
                 result => return result,
@@ -99,7 +114,7 @@ impl Attempt {
         }
     }
 
-    async fn dial_first(&self, addresses: &[SocketAddr]) -> Result<(TcpStream, SocketAddr), Error> {
+    async fn dial_first(&mut self, addresses: &[SocketAddr]) -> Result<(TcpStream, SocketAddr), Error> {
         let mut error = io::Error::other("there is no address to connect to").into();
         for &address in addresses {
             match self.dial(address).await {
@@ -110,20 +125,26 @@ impl Attempt {
         Err(error)
     }
 
-    async fn dial(&self, mut address: SocketAddr) -> Result<TcpStream, Error> {
-        let (socket, anywhere) = match address {
-            SocketAddr::V4(_) => (TcpSocket::new_v4()?, SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0))),
-            SocketAddr::V6(_) => (TcpSocket::new_v6()?, SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0))),
-        };
-        self.options.before_handshake((&socket).into())?;
+    /// A socket of the same family as `address`, which is bound to the source if the options name one.
+    fn open(&self, address: SocketAddr) -> io::Result<TcpSocket> {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         if let Some(source) = self.options.source {
             socket.set_reuseaddr(true)?;
             socket.bind(source)?;
         }
+        Ok(socket)
+    }
+
+    async fn dial(&mut self, mut address: SocketAddr) -> Result<TcpStream, Error> {
+        let socket = self.next_socket.take().map_or_else(|| self.open(address), Ok)?;
+        self.options.before_handshake((&socket).into())?;
         if self.options.query_port_mapper && !portmap::is_local(address.ip()) {
             // The query names the source port, so that is chosen first.
             if self.options.source.is_none() {
-                socket.bind(anywhere)?;
+                socket.bind(match address {
+                    SocketAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
+                    SocketAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, 0).into(),
+                })?;
             }
             let mapped = portmap::query(address, iwarp_mpa::portmap::PORT, socket.local_addr()?).await;
             address.set_port(mapped.unwrap_or(address.port()));

@@ -29,6 +29,7 @@ pub struct ConnectionOptions {
     pub(super) peer_timeout: Option<Duration>,
     socket_buffer: Option<usize>,
     mss: Option<u16>,
+    type_of_service: Option<u8>,
 }
 
 impl Default for ConnectionOptions {
@@ -47,6 +48,7 @@ impl Default for ConnectionOptions {
             peer_timeout: Some(Duration::from_secs(60)),
             socket_buffer: None,
             mss: None,
+            type_of_service: None,
         }
     }
 }
@@ -76,6 +78,13 @@ impl ConnectionOptions {
     /// revision 1 the applications must agree.
     pub fn read_depths(mut self, ird: u16, ord: u16) -> Self {
         (self.mpa.ird, self.mpa.ord) = (ird, ord);
+        self
+    }
+
+    /// Whether a Request states an ORD of 0 as it is. By default it asks for 1 if it offers a Read RTR, so that the
+    /// responder keeps a slot for that. If a responder then keeps none, the RTR is an empty Write instead.
+    pub fn zero_ord(mut self, state: bool) -> Self {
+        self.mpa.zero_ord = state;
         self
     }
 
@@ -223,8 +232,24 @@ impl ConnectionOptions {
         self
     }
 
+    /// Marks the packets that this side sends with an IPv4 type of service, or an IPv6 traffic class (RFC 2474).
+    pub fn type_of_service(mut self, value: Option<u8>) -> Self {
+        self.type_of_service = value;
+        self
+    }
+
+    fn mark(&self, socket: &SockRef<'_>) -> io::Result<()> {
+        let Some(value) = self.type_of_service else { return Ok(()) };
+        if socket.local_addr()?.is_ipv6() {
+            socket.set_tclass_v6(value.into())?;
+        }
+        // An IPv6 socket uses this one for a peer that has an IPv4 address.
+        socket.set_tos_v4(value.into())
+    }
+
     /// The socket options that shape the TCP handshake.
     pub(super) fn before_handshake(&self, socket: SockRef<'_>) -> io::Result<()> {
+        self.mark(&socket)?;
         if let Some(bytes) = self.socket_buffer {
             socket.set_send_buffer_size(bytes)?;
             socket.set_recv_buffer_size(bytes)?;
@@ -235,6 +260,7 @@ impl ConnectionOptions {
     pub(super) fn after_handshake(&self, link: &Link) -> io::Result<()> {
         let socket = SockRef::from(link);
         socket.set_tcp_nodelay(true)?;
+        self.mark(&socket)?;
         let Some(timeout) = self.peer_timeout else { return Ok(()) };
         // The kernel takes probe times in whole seconds, up to about nine hours.
         let probe = (timeout / 4).clamp(Duration::from_secs(1), Duration::from_secs(3600));

@@ -227,11 +227,13 @@ impl CompletionQueue {
 
     fn new_reactor(&self) -> Result<Arc<Reactor>, Error> {
         let context = &self.0.device.0;
-        let reactor = Arc::new(Reactor::new(context.policy.clone())?);
-        if context.executor.needs_this_thread() {
-            stranded::add(&reactor);
-        }
-        Ok(reactor)
+        Ok(context.reactors.next(|| {
+            let reactor = Arc::new(Reactor::new(context.policy.clone())?);
+            if context.executor.needs_this_thread() {
+                stranded::add(&reactor);
+            }
+            Ok(reactor)
+        })?)
     }
 
     /// One of the work queues that were enrolled has handed back all its work.

@@ -3,7 +3,7 @@
 use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use iwarp_rdmap::{Cause, Host as _, Unfinished};
 use tracing::debug;
@@ -154,6 +154,17 @@ impl Engine {
             connection.stream.close(host);
             connection.exchange(host);
         });
+    }
+
+    pub(super) fn leave(&self, patience: Duration) {
+        self.disconnect();
+        let mut locked = self.lock();
+        locked.drive(|connection, host| {
+            connection.stream.leave(host, patience);
+            connection.transmit(host);
+        });
+        locked.state.queues.has_left = true;
+        locked.flush_receives();
     }
 
     /// Enters the error state, unless the queue pair has ended already. `cause` goes into a Terminate.
@@ -324,13 +335,17 @@ impl Locked<'_> {
         self.engine.on_finish.notify(Urgency::Normal, &mut self.afterwards);
     }
 
-    /// Flushes the receives. The first time, it also says that all work is back.
     #[cold]
-    fn announce(&mut self) {
+    pub(super) fn flush_receives(&mut self) {
         let receives = mem::take(&mut self.state.queues.receives);
         let (_, mut host) = self.split();
         receives.into_iter().for_each(|work| host.receive_done(work, Err(Unfinished::Flushed)));
-        drop(host);
+    }
+
+    /// Flushes the receives. The first time, it also says that all work is back.
+    #[cold]
+    fn announce(&mut self) {
+        self.flush_receives();
         let Some(error) = self.state.queues.ending.clone() else { return };
         if mem::replace(&mut self.state.is_announced, true) {
             return;

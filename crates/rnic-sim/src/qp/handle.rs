@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use iwarp_rdmap::Cause;
 
@@ -91,6 +92,13 @@ impl QueuePair {
     /// needs no help from its application. Safe to repeat, in any state.
     pub fn disconnect(&self) {
         self.0.disconnect();
+    }
+
+    /// A [`disconnect`](Self::disconnect) after which no work waits for the peer, as in `rdma_disconnect`. Receives
+    /// are flushed now. Requests are finished, unless they make no progress for `patience` or a Send arrives, either
+    /// of which turns the close into an [`abort`](Self::abort).
+    pub fn leave(&self, patience: Duration) {
+        self.0.leave(patience);
     }
 
     /// Enters the error state now, and flushes all work. If that cuts off a request, the peer gets a

@@ -40,6 +40,8 @@ pub(super) struct Queues {
     /// Why the queue pair does no more work; [`Error::Closed`] after a clean close.
     pub(super) ending: Option<Error>,
     pub(super) has_overrun: bool,
+    /// The application has left the connection, so each receive is flushed as soon as it is posted.
+    pub(super) has_left: bool,
 }
 
 /// Lives for one turn, under the queue pair's lock.

@@ -120,7 +120,9 @@ impl Engine {
 #[inline]
 fn use_receives(locked: &mut Locked<'_>) {
     let state = &locked.state;
-    if state.queues.ending.is_some()
+    if state.queues.has_left {
+        locked.flush_receives();
+    } else if state.queues.ending.is_some()
         || state.connection.as_ref().is_some_and(|connection| connection.stream.is_stalled())
     {
         locked.drive(Connection::exchange);

@@ -5,6 +5,7 @@
 
 mod attendance;
 pub(crate) mod member;
+pub(crate) mod pool;
 pub(crate) mod set;
 pub(crate) mod stranded;
 pub(crate) mod switchboard;

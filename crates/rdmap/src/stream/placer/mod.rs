@@ -130,6 +130,10 @@ impl<W: Buffer> Placer<W> {
         self.is_mid_message || self.is_mid_response || self.receive.is_some()
     }
 
+    pub(super) fn is_filling_receive(&self) -> bool {
+        self.receive.is_some()
+    }
+
     #[inline]
     pub(super) fn has_waiting_send(&self) -> bool {
         self.waiting_send.is_some()
