@@ -108,6 +108,10 @@ impl Conversation {
         if captured.len() >= CONTROL_LEN {
             out(side, Item::Header(FpduHeader { captured: &captured, ulpdu_len }), &[]);
         }
+        // The length field leads to the next FPDU only if the markers that were cut off are in their places.
+        if decoder.framing().markers {
+            stream.probation.get_or_insert(Probation::new(true));
+        }
         decoder.advance(wire_len);
         stream.discard = (wire_len - mem::take(&mut stream.pending).len()) as u64;
         self.rules.lose(side);

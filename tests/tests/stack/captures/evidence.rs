@@ -155,3 +155,19 @@ fn good_fpdus_in_a_payload_do_not_make_the_next_one_the_senders_fault() {
         assert_eq!(judge(&traffic.packets, WHOLE).0, [], "{seed}");
     }
 }
+
+#[test]
+fn markers_that_the_snap_length_has_cut_off_are_not_taken_to_be_in_place() {
+    for (seed, framing, payload) in cases(4).filter(|(_, framing, _)| framing.markers) {
+        let mut traffic = Traffic::start(seed, framing, payload);
+        traffic.aligned = true;
+        traffic.send(Side::Client, vec![Frame::write(AT, "a")]);
+        traffic.stop_sending_markers(Side::Client);
+        for _ in 0..20 {
+            traffic.send(Side::Client, vec![Frame::write(AT, [1; 1000]), Frame::write(AT, [0; 40])]);
+        }
+        let (mut violations, ..) = judge(&traffic.packets, 200);
+        violations.retain(|(id, _)| *id != "marker");
+        assert_eq!(violations, [], "{seed} {framing:?}");
+    }
+}

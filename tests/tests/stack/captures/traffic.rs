@@ -189,6 +189,12 @@ impl Traffic {
         segments.iter().for_each(|segment| self.packet(side, false, segment));
     }
 
+    /// From now on `side` breaks RFC 5044 4.3.
+    pub(super) fn stop_sending_markers(&mut self, side: Side) {
+        let encoder = &mut self.ends[side as usize].encoder;
+        *encoder = Encoder::new(Framing { markers: false, ..encoder.framing() });
+    }
+
     /// All that the peer has sent reaches `side`.
     fn hear(&mut self, side: Side) {
         let peer = &mut self.ends[side.peer() as usize];
