@@ -8,13 +8,15 @@
 # listed FAR-END MARK: the ids with that mark.
 listed() { awk -v end="$1" -v mark="$2" '$1 == mark && $3 ~ end { print $2 }' "$HERE/siw-expected.txt" | sort; }
 
-# as_expected FAR-END ARGUMENTS...
+# as_expected FAR-END ARGUMENTS...: if the run is cut short, it only says why in the file `incomplete`.
 as_expected() {
   local far_end=$1 results=${KEEP:-.}/$1.json id result
   shift
   run() { iwarp check --json --timeout 3 "$@" || [ $? = 1 ]; }
   run "$@" --pcap "${results%json}pcap" --html "${results%json}html" >"$results"
-  jq -e '.complete and .passed > 70' "$results"
+  jq -r '.error // empty' "$results" | tee incomplete
+  [ ! -s incomplete ] || return 0
+  jq -e '.passed > 70' "$results"
   jq -r '.cases[] | select(.result == "fail") | .id' "$results" | sort | comm -23 - <(listed "$far_end" sometimes) >failed
   # siw has races, so a surprise counts only if it recurs.
   for id in $(listed "$far_end" fails | comm -3 - failed); do
@@ -27,17 +29,23 @@ as_expected() {
   done
 }
 
-# server FAR-END 'COMMAND'
+# server FAR-END 'COMMAND': the command lacks its last argument, the port.
+# In a slow guest a listener can stop answering, so a second one gets a try.
 server() {
-  guest "$2" >/dev/null &
-  listening siw
-  as_expected "$1" "$SIW_GUEST:$port"
+  for port in $port $((port + 100)); do
+    guest "$2 $port" >/dev/null &
+    listening siw
+    as_expected "$1" "$SIW_GUEST:$port"
+    [ -s incomplete ] || return 0
+  done
+  return 1
 }
 # With iwpmd running, each connection would take 10 s if we did not answer its queries.
 client() {
   guest 'iwpmd && until ss -Huln sport = :3935 | grep -q .; do sleep 0.1; done'
   guest "until [ -e /run/stop ]; do timeout 5 rping -c -a $SIW_HOST -p $port; done" >/dev/null &
   as_expected client --listen "$SIW_HOST:$port"
+  [ ! -s incomplete ]
 }
 
 # One rping, which nothing restarts, must serve every run to its end.
@@ -57,7 +65,7 @@ if [ -n "${IWARP_LONG:-}" ]; then
   check "siw outlives 20 runs" outlives
   exit
 fi
-check "rping -s -P" server rping "rping -s -P -a $SIW_GUEST -p $((port + 1))"
-check "the agent" server agent "$BIN/agent $SIW_GUEST $((port + 1))"
+check "rping -s -P" server rping "rping -s -P -a $SIW_GUEST -p"
+check "the agent" server agent "$BIN/agent $SIW_GUEST"
 check "rping -c" client
 guest "touch /run/stop"

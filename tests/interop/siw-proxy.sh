@@ -6,6 +6,9 @@
 
 # In each ping the client sends Send, Read Response, Send; the server sends Read Request, Send, Write, Send.
 start() {
+  : >log
+  : >client
+  trap 'jobs -p | xargs -r kill 2>/dev/null || true; cat server client log' EXIT
   on siw "rping -s -a $SIW_GUEST -p $port -S 1000" >server &
   listening siw
   # siw can overlook a first FPDU that comes right after its Reply.
@@ -21,7 +24,6 @@ logged() { timeout 60 sh -c "until grep -Eq '$1' log; do sleep 0.05; done"; }
 # pings COUNT: that many came back whole, and every fault acted.
 pings() {
   wait "$proxy"
-  cat log client
   [ "$(grep -c '^ping data: rdma-ping-' client)" = "$1" ]
   fails grep 'never acted' log
 }
