@@ -200,7 +200,7 @@ async fn listen(device: &Device, addresses: &[SocketAddr], args: &Args, served: 
     let listener = device.listen(addresses, &args.wire.options()).with_context(|| {
         format!("cannot listen on port {}", addresses.first().map_or(0, SocketAddr::port))
     })?;
-    wire::announce(listener.local_addr(), args.address.is_none(), "-a")?;
+    wire::announce(listener.local_addr(), args.address.is_none(), "-a 0.0.0.0")?;
     let mut clients = tokio::task::JoinSet::new();
     loop {
         tokio::select! {

@@ -97,9 +97,12 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
         proxy = proxy.capture(writer);
     }
     let interrupt = Interrupt::catch(&[SIGINT, SIGTERM])?;
-    match args.json {
-        true => say!("{}", json!({"type": "listening", "address": proxy.local_addr(), "seed": args.seed}))?,
-        false => wire::announce(proxy.local_addr(), bare_port(&args.listen).is_some(), "--listen")?,
+    let address = proxy.local_addr();
+    if args.json {
+        say!("{}", json!({"type": "listening", "address": address, "seed": args.seed}))?;
+    } else {
+        let cure = format!("--listen 0.0.0.0:{}", address.port());
+        wire::announce(address, bare_port(&args.listen).is_some(), &cure)?;
     }
     let (start, totals, failure) = (Instant::now(), Mutex::new(Totals::default()), OnceLock::new());
     proxy.run(

@@ -236,11 +236,12 @@ fn look_up(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
 /// iWARP has no authentication, so a server stays on loopback unless it is given an address.
 pub(crate) const DEFAULT_HOST: &str = "127.0.0.1";
 
-pub(crate) fn announce(address: SocketAddr, by_default: bool, flag: &str) -> Result<()> {
+/// `cure` is the flag, with its value, that opens a server which is on loopback `by_default`.
+pub(crate) fn announce(address: SocketAddr, by_default: bool, cure: &str) -> Result<()> {
     say!("listening on {address}")?;
     if by_default {
         eprintln!(
-            "iwarp: only this machine can connect, since iWARP has no authentication; {flag} 0.0.0.0 lets others in"
+            "iwarp: only this machine can connect, since iWARP has no authentication; {cure} lets others in"
         );
     }
     Ok(())

@@ -239,7 +239,7 @@ fn server(args: &Args, capture: &Capture) -> Result<()> {
     let listener =
         TcpListener::bind(&addresses[..]).with_context(|| format!("cannot listen on port {port}"))?;
     SockRef::from(&listener).listen(i32::from(u16::MAX))?;
-    wire::announce(listener.local_addr()?, args.bind.is_none(), "--bind")?;
+    wire::announce(listener.local_addr()?, args.bind.is_none(), "--bind 0.0.0.0")?;
     // A probe of the port, which connects and says nothing, is not the client.
     let stream = loop {
         let stream = listener.accept()?.0;

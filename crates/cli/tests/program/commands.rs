@@ -76,10 +76,10 @@ fn a_failure_is_one_line_with_its_cause_and_a_cure() {
         (
             |peer| {
                 peer.respond(&Config::default(), b"").unwrap();
-                let _ = peer.send(Frame::terminate(Cause::TOO_LONG));
+                let _ = peer.send(Frame::terminate(Cause::BOUNDS));
                 peer.close();
             },
-            "Terminate: the message is too long for the receive buffer (DDP 1/2/0x05, RFC 5041 7.1); check",
+            "Terminate: a tagged segment reaches outside its buffer (DDP 1/1/0x01, RFC 5041 7.1); check",
         ),
     ];
     for (script, text) in failures {

@@ -1,6 +1,6 @@
 //! The proxy, judged by what its two ends see.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener};
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
@@ -334,6 +334,13 @@ fn ping_runs_through_it_and_is_recorded_and_reported() {
     }
     let summary = iwarp(&format!("decode --json {}", file.path().display())).exits(0).json().pop().unwrap();
     assert!(summary["connections"] == 4 && summary["violation_count"] == 1, "{summary}");
+}
+
+#[test]
+fn its_hint_for_letting_others_in_has_the_port_that_the_flag_needs() {
+    let mut proxy = Server::start(command("proxy --listen 0 --to 0").stderr(Stdio::piped()));
+    let hint = BufReader::new(proxy.child.stderr.take().unwrap()).lines().next().unwrap().unwrap();
+    assert!(hint.contains(&format!("--listen 0.0.0.0:{} ", proxy.address.port())), "{hint}");
 }
 
 #[test]
