@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError, TryRecvError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -14,16 +15,33 @@ const WAIT: Duration = Duration::from_millis(300);
 /// How often a responder tries for a port that another program holds, and looks whether it may end.
 const POLL: Duration = Duration::from_millis(200);
 
-/// Connects to `server`, at the port that its mapper names. Also returns whether the mapper named one.
-///
-/// An adapter's real port changes whenever its program restarts. Loopback has no adapter, and is not asked.
-pub(crate) fn connect(server: SocketAddr, timeout: Duration) -> io::Result<(TcpStream, bool)> {
-    if server.ip().to_canonical().is_loopback() || server.ip().is_unspecified() {
-        return Ok((TcpStream::connect_timeout(&server, timeout)?, false));
-    }
-    connect_through(with_port(server, PORT), server, timeout)
+/// Makes one connection after another to a server.
+#[derive(Debug, Default)]
+pub(crate) struct Dialer {
+    /// A connection was made with no answer from a port mapper, so asking again would only waste time.
+    unmapped: AtomicBool,
 }
 
+impl Dialer {
+    /// If it `may_ask`, connects at the port that the server's mapper names. An adapter's real port changes
+    /// whenever its program restarts. Loopback has no adapter, and is not asked.
+    pub(crate) fn connect(
+        &self,
+        server: SocketAddr,
+        may_ask: bool,
+        timeout: Duration,
+    ) -> io::Result<TcpStream> {
+        let is_local = server.ip().to_canonical().is_loopback() || server.ip().is_unspecified();
+        let connected = match may_ask && !is_local && !self.unmapped.load(Relaxed) {
+            true => connect_through(with_port(server, PORT), server, timeout),
+            false => TcpStream::connect_timeout(&server, timeout).map(|stream| (stream, false)),
+        };
+        self.unmapped.store(matches!(connected, Ok((_, false))), Relaxed);
+        Ok(connected?.0)
+    }
+}
+
+/// Also returns whether the mapper named a port.
 fn connect_through(
     mapper: SocketAddr,
     server: SocketAddr,

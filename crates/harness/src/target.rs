@@ -2,7 +2,6 @@
 
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -19,8 +18,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(100);
 #[non_exhaustive]
 pub struct Target {
     route: Route,
-    /// A connection was made with no answer from a port mapper, so asking again would only waste time.
-    unmapped: AtomicBool,
+    dialer: portmap::Dialer,
     /// Answers the port mapper for a listener, from the first wait for a client on.
     responder: OnceLock<portmap::Responder>,
     cancel: Cancel,
@@ -62,7 +60,7 @@ impl Target {
         let (timeout, recovery) = (Duration::from_secs(2), Duration::from_secs(10));
         Self {
             route,
-            unmapped: AtomicBool::new(false),
+            dialer: portmap::Dialer::default(),
             responder: OnceLock::new(),
             cancel: Cancel::default(),
             config: Config::default(),
@@ -101,7 +99,7 @@ impl Target {
     /// A fresh TCP connection, on which nothing has been said.
     pub fn open(&self) -> io::Result<Peer> {
         let stream = match &self.route {
-            Route::Connect(address) => self.connect(*address)?,
+            Route::Connect(address) => self.dialer.connect(*address, self.port_mapper, self.timeout)?,
             Route::Listen(listener) => self.accept(listener)?,
         };
         let mut peer = Peer::new(stream)?.with_role(self.role().peer());
@@ -110,15 +108,6 @@ impl Target {
         peer.cancel = self.cancel.clone();
         self.capture.iter().try_for_each(|writer| peer.record(writer))?;
         Ok(peer)
-    }
-
-    fn connect(&self, address: SocketAddr) -> io::Result<TcpStream> {
-        let connected = match self.port_mapper && !self.unmapped.load(Relaxed) {
-            true => portmap::connect(address, self.timeout),
-            false => TcpStream::connect_timeout(&address, self.timeout).map(|stream| (stream, false)),
-        };
-        self.unmapped.store(matches!(connected, Ok((_, false))), Relaxed);
-        Ok(connected?.0)
     }
 
     fn accept(&self, listener: &TcpListener) -> io::Result<TcpStream> {

@@ -35,7 +35,7 @@ mod relay;
 
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
@@ -75,8 +75,7 @@ pub struct Proxy {
     connections: u64,
     timeout: Duration,
     port_mapper: bool,
-    /// A connection was made with no answer from a port mapper, so asking again would only waste time.
-    unmapped: AtomicBool,
+    dialer: portmap::Dialer,
     capture: Option<Writer>,
 }
 
@@ -103,7 +102,7 @@ impl Proxy {
             connections: u64::MAX,
             timeout: Duration::from_secs(10),
             port_mapper: true,
-            unmapped: AtomicBool::new(false),
+            dialer: portmap::Dialer::default(),
             capture: None,
         })
     }
@@ -222,13 +221,8 @@ impl Proxy {
     fn connect(&self) -> io::Result<TcpStream> {
         let mut failure = io::Error::new(ErrorKind::InvalidInput, "the server has no address");
         for address in &self.server {
-            let connected = match self.port_mapper && !self.unmapped.load(Relaxed) {
-                true => portmap::connect(*address, self.timeout),
-                false => TcpStream::connect_timeout(address, self.timeout).map(|stream| (stream, false)),
-            };
-            self.unmapped.store(matches!(connected, Ok((_, false))), Relaxed);
-            match connected {
-                Ok((stream, _)) => return Ok(stream),
+            match self.dialer.connect(*address, self.port_mapper, self.timeout) {
+                Ok(stream) => return Ok(stream),
                 Err(error) => {
                     failure = io::Error::new(error.kind(), format!("cannot connect to {address}: {error}"))
                 }
