@@ -10,8 +10,8 @@ pub(crate) fn report(error: &anyhow::Error) {
         Some(error) => cure(error),
         None => match cause.downcast_ref() {
             Some(Untestable::Connect(error)) => connect_cure(error),
-            Some(Untestable::Ping(_)) => Some("iwarp check --any-service tests other programs, and an old adapter may need --mpa-rev 1"),
-            Some(Untestable::Service(_)) => Some("give the --private-data that the service wants, and let it serve a Read; an old adapter may need --mpa-rev 1"),
+            Some(Untestable::Ping(_)) => Some("iwarp check --any-service tests other programs, and an old adapter may need --mpa-rev 1 --rev1-read-rtr"),
+            Some(Untestable::Service(_)) => Some("give the --private-data that the service wants, and let it serve a Read; an old adapter may need --mpa-rev 1 --rev1-read-rtr"),
             _ => io_cure(cause.downcast_ref()?),
         },
     });

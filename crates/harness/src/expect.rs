@@ -16,6 +16,8 @@ const SINK: RemoteAddress = RemoteAddress::new(Stag(0x5111_c001), 0x2000);
 pub(crate) const SENDS: [Opcode; 2] = [Opcode::Send, Opcode::SendSolicited];
 /// An address for empty messages, which no peer may check.
 pub(crate) const NOWHERE: RemoteAddress = RemoteAddress::new(Stag(1), 0);
+/// What an initiator expects after its Request.
+pub(crate) const A_REPLY: &str = "an MPA Reply";
 
 /// The far end did not do what was expected.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -143,7 +145,7 @@ impl Peer {
         match self.receive_startup() {
             Event::Startup(frame) => Ok(frame),
             other => Err(Mismatch::new(
-                if self.role() == Role::Initiator { "an MPA Reply" } else { "an MPA Request" },
+                if self.role() == Role::Initiator { A_REPLY } else { "an MPA Request" },
                 other,
             )),
         }

@@ -100,7 +100,8 @@ fn check(args: &Args) -> Result<ExitCode> {
         if args.json { say!("{}", Report::new("", chosen).json_list()) } else { tree::list(&chosen) }?;
         return Ok(ExitCode::SUCCESS);
     }
-    let mut report = Report::new(args.target.name(), chosen);
+    let whose = if args.target.listen.is_some() { "the client of " } else { "" };
+    let mut report = Report::new(format_args!("{whose}{}", args.target.name()), chosen);
     report.set_option("arguments", arguments());
     if let Some(path) = &args.baseline {
         report.compare_with(

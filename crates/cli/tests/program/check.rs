@@ -6,7 +6,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use iwarp_harness::check::{Runner, Verdict, cases};
+use iwarp_harness::check::{Level, Outcome, Runner, Verdict, cases};
 use iwarp_harness::{Field, Target};
 use iwarp_tests::process::Server;
 use rnic_sim::{ConnectionOptions, Device, SendRequest};
@@ -41,7 +41,9 @@ fn our_server_passes() {
 
 #[test]
 fn our_client_passes() {
-    assert_passes(&check_client("--dangerous", ""), 120);
+    let report = check_client("--dangerous", "");
+    assert_passes(&report, 120);
+    assert!(report["target"] == "the client of 127.0.0.1:0" && report["options"]["client"] == "127.0.0.1");
 }
 
 /// The report on `iwarp ping -c` in a loop.
@@ -192,9 +194,12 @@ fn a_peer_that_dies_is_reported_and_the_run_goes_on_once_it_is_back() {
     );
     let (server, cases) = (ping_server(""), cases());
     let mut runner = Runner::new(Target::server(relay(server.address, fragile))).unwrap();
-    let mut run = |id| runner.run(cases.iter().find(|case| case.id == id).unwrap()).verdict;
+    let mut run = |id| runner.run(cases.iter().find(|case| case.id == id).unwrap());
+    let Outcome { verdict, level, .. } = run("5040/7.2/opcode-15");
     assert!(
-        matches!(run("5040/7.2/opcode-15"), Verdict::Fail(why) if why.received.contains("died") && why.received.ends_with("came back"))
+        matches!(verdict, Verdict::Fail(why) if why.received.contains("died") && why.received.ends_with("came back"))
     );
-    assert_eq!(run("5040/7.2/opcode-14"), Verdict::Pass);
+    // An application may exit after an error, so a death alone breaks no MUST.
+    assert_eq!(level, Level::Should);
+    assert_eq!(run("5040/7.2/opcode-14").verdict, Verdict::Pass);
 }

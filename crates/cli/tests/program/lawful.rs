@@ -201,6 +201,17 @@ fn a_peer_without_rfc_6581_may_answer_in_revision_1() {
 }
 
 #[test]
+fn a_peer_without_rfc_6581_may_close_on_an_enhanced_request() {
+    let closes = Answers(|bytes| request(bytes)?.enhanced.map(|_| Vec::new()));
+    assert_lawful(closes, &[("6581/10/revision-1", Seen::Pass, "Reply rev=1")]);
+    let server = ping_server("--mpa-rev 1");
+    for flag in ["", "--any-service"] {
+        let run = iwarp(&format!("check {} -f 4.4/sends-crc --json --timeout 20 {flag}", server.address));
+        assert_eq!(run.exits(0).json()[0]["options"]["mpa_rev"], 1);
+    }
+}
+
+#[test]
 fn a_responder_may_leave_its_ord_to_the_application() {
     let unnegotiated = Reply(|bytes| {
         if let [_, _, high, low] = &mut bytes[20..] {

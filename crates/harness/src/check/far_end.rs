@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use crate::expect::A_REPLY;
 use crate::rping::Session;
-use crate::{Mismatch, Target};
+use crate::{Event, Mismatch, Target};
 
 const RETRY_AFTER: Duration = Duration::from_millis(20);
 
@@ -21,6 +22,14 @@ pub enum Untestable {
     /// A service does not accept a connection, or does not answer an empty Read.
     #[error("a plain connection with an empty Read fails: {0}")]
     Service(Mismatch),
+}
+
+impl Untestable {
+    /// Whether a responder ended the connection instead of sending its Reply.
+    fn is_hang_up(&self) -> bool {
+        let (Self::Ping(why) | Self::Service(why)) = self else { return false };
+        [Event::Closed, Event::Reset].iter().any(|event| *why == Mismatch::new(A_REPLY, event))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,6 +67,22 @@ impl FarEnd {
                 opened => return opened.map(|peer| Session::with_service(peer, private_data)),
             }
         }
+    }
+
+    /// The first plain round. A responder without RFC 6581 closes on an enhanced Request (RFC 6581 10),
+    /// so one that does so twice, and serves revision 1 in between, is tested in revision 1.
+    pub(super) fn greet(&mut self) -> Result<(), Untestable> {
+        let (first, revision) = (self.ping(), self.target.config.revision);
+        if revision < 2 || !first.as_ref().is_err_and(Untestable::is_hang_up) {
+            return first;
+        }
+        self.target.config.revision = 1;
+        self.ping().or(first)?;
+        self.target.config.revision = revision;
+        if self.ping().is_err() {
+            self.target.config.revision = 1;
+        }
+        Ok(())
     }
 
     /// A plain round on a fresh connection.

@@ -21,10 +21,11 @@ pub struct Runner {
 }
 
 impl Runner {
-    /// Makes sure that a plain ping works, and finds out whether the far end is the agent.
+    /// Makes sure that a plain ping works, and finds out whether the far end is the agent. A server
+    /// that lacks RFC 6581 is tested in revision 1.
     pub fn new(target: Target) -> Result<Self, Untestable> {
         let mut far_end = FarEnd { target, kind: Kind::Rping };
-        far_end.ping()?;
+        far_end.greet()?;
         if far_end.target.role() == Role::Responder {
             let reply = far_end.connect()?.initiate(&far_end.target.config, agent::HELLO);
             if reply.is_ok_and(|reply| reply.private_data.starts_with(agent::HELLO)) {
@@ -38,8 +39,8 @@ impl Runner {
     /// server is alive, and the cases that need an upper layer are skipped.
     pub fn any_service(mut target: Target, private_data: &[u8]) -> Result<Self, Untestable> {
         target.config.long_private_data = true;
-        let far_end = FarEnd { target, kind: Kind::Service(private_data.to_vec()) };
-        far_end.ping().map(|()| Self::with(far_end))
+        let mut far_end = FarEnd { target, kind: Kind::Service(private_data.to_vec()) };
+        far_end.greet().map(|()| Self::with(far_end))
     }
 
     fn with(far_end: FarEnd) -> Self {
@@ -90,8 +91,14 @@ impl Runner {
             && let Err(error) = self.still_serves()
         {
             let fate = if self.recover() { "came back" } else { "stayed away" };
-            let received = format_args!("a peer that died ({error}) and {fate}");
-            result = Err(Mismatch::new("the peer to go on serving", received).into());
+            let sign = match error {
+                Untestable::Ping(why) | Untestable::Service(why) => format!("the next connection {why}"),
+                Untestable::Connect(error) => error.to_string(),
+            };
+            let received = format_args!("a peer that died ({sign}) and {fate}");
+            // No RFC forbids an application to exit, and from here that looks the same as a crash.
+            let level = if let Err(Stop::Fail(level, _)) = result { level } else { Level::Should };
+            result = Err(Stop::Fail(level, Mismatch::new("the peer to go on serving", received)));
         } else if transcript.is_empty() && matches!(result, Err(Stop::Fail(..))) {
             self.recover();
         }
@@ -119,6 +126,12 @@ impl Runner {
             }
             if self.gone && report.cut_short.is_none() {
                 report.cut_short = Some(format!("the peer did not come back after {}", case.id));
+            }
+            // A client's report is named after our listener, so only this tells which host was tested.
+            if let (Role::Initiator, Some(connection)) =
+                (self.far_end.target.role(), outcome.connections.first())
+            {
+                report.set_option("client", connection.remote.ip());
             }
             let entry = Entry { case, outcome, time: start.elapsed() };
             let flow = progress(&entry);

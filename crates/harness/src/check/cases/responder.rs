@@ -21,12 +21,12 @@ fn request(t: &Trial<'_>) -> StartupFrame {
     t.config.request(t.private_data()).expect("the configuration has served a ping")
 }
 
-/// An enhanced Request. A far end without revision 2 has been told to use revision 1.
+/// An enhanced Request. A run in revision 1 has none.
 fn enhanced(t: &Trial<'_>, rtr: &[Rtr], ird: u16, ord: u16) -> Result<StartupFrame, Stop> {
     let word = Enhanced { peer_to_peer: !rtr.is_empty(), rtr: rtr.iter().copied().collect(), ird, ord };
     let frame = Some(request(t))
         .filter(|frame| frame.enhanced.is_some())
-        .ok_or(Stop::skip("revision 2 is not being tested"))?;
+        .ok_or(Stop::skip("the peer lacks revision 2, or --mpa-rev is 1"))?;
     Ok(StartupFrame { enhanced: Some(word), ..frame })
 }
 
