@@ -296,6 +296,8 @@ pub struct Completion {
     pub immediate: Option<u64>,
     /// An atomic's word before the operation.
     pub original: Option<u64>,
+    /// How many requests of the send queue had ended when this one did, modulo 2^32.
+    pub(crate) sends_ended: u32,
 }
 
 impl Completion {
@@ -313,6 +315,7 @@ impl Completion {
             invalidated: None,
             immediate: None,
             original: None,
+            sends_ended: 0,
         }
     }
 

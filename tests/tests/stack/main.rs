@@ -1,6 +1,7 @@
 //! The stack as a whole, through its public interfaces.
 
 mod atomics;
+mod auditing;
 mod busy;
 mod captures;
 mod errors;

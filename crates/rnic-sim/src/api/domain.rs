@@ -51,8 +51,9 @@ impl ProtectionDomain {
         if isize::try_from(len).is_err() {
             return Err(Error::InvalidArgument("a region is at most isize::MAX bytes"));
         }
+        let options = options.into();
         // SAFETY: the caller has made the same promise.
-        MemoryRegion::new(&self.domain, Storage::Raw(unsafe { Raw::new(start, len) }), options.into())
+        MemoryRegion::new(&self.domain, Storage::Raw(unsafe { Raw::new(start, len, options.probe) }), options)
     }
 
     /// A new memory window, bound to nothing.

@@ -2,6 +2,7 @@
 
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::os::fd::OwnedFd;
+use std::task::Waker;
 
 use crate::cm::connect::{Route, connect};
 use crate::cm::options::ConnectionOptions;
@@ -31,6 +32,8 @@ impl QpBuilder {
             srq: None,
             send_depth: DEFAULT_DEPTH,
             recv_depth: DEFAULT_DEPTH,
+            number: None,
+            on_missing_receive: None,
         })
     }
 
@@ -58,9 +61,23 @@ impl QpBuilder {
         self
     }
 
+    /// Chooses the low 32 bits of the queue pair's [`id`](QueuePair::id), which stays unique. A queue pair that
+    /// replaces another can so keep its number, as a reset does in verbs.
+    pub fn number(mut self, number: u32) -> Self {
+        self.0.number = Some(number);
+        self
+    }
+
+    /// Wakes `waker` the first time that a Send arrives and finds no receive, whether or not the Send may
+    /// [wait](ConnectionOptions::receive_wait). The waker runs on the thread that moves the bytes, with no lock held.
+    pub fn on_missing_receive(mut self, waker: Waker) -> Self {
+        self.0.on_missing_receive = Some(waker);
+        self
+    }
+
     /// Creates the queue pair.
     pub fn build(&self) -> Result<QueuePair, Error> {
-        let Config { pd, send_cq, recv_cq, srq, send_depth, recv_depth } = &self.0;
+        let Config { pd, send_cq, recv_cq, srq, send_depth, recv_depth, .. } = &self.0;
         if *send_depth.max(recv_depth) > LIMITS.queue_depth {
             return Err(Error::InvalidArgument("a queue holds at most 1,048,576 requests"));
         }

@@ -1,6 +1,7 @@
 //! What an STag allows, and to whom.
 
 use std::ops::BitOr;
+use std::ptr::NonNull;
 
 use iwarp_ddp::Stag;
 
@@ -32,6 +33,9 @@ impl BitOr for Access {
     }
 }
 
+/// Is given some raw bytes and whether they are about to be written, and says whether that may happen.
+pub(crate) type Probe = fn(NonNull<[u8]>, bool) -> bool;
+
 /// How a region or window is exposed. An [`Access`] converts into it.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
@@ -41,12 +45,13 @@ pub struct RegionOptions {
     /// The queue pair's id, and its domain's.
     pub(crate) qp: Option<(u64, u64)>,
     pub(super) key: Option<u8>,
+    pub(crate) probe: Option<Probe>,
 }
 
 impl RegionOptions {
     /// These rights, for every queue pair of the domain, with tagged offsets from 0.
     pub fn new(access: Access) -> Self {
-        Self { access, base: 0, qp: None, key: None }
+        Self { access, base: 0, qp: None, key: None, probe: None }
     }
 
     /// The tagged offset of the first byte.
@@ -58,6 +63,15 @@ impl RegionOptions {
     /// Chooses the STag's low 8 bits. A window then also keeps the rest of its current STag, as in verbs.
     pub fn key(mut self, key: u8) -> Self {
         self.key = Some(key);
+        self
+    }
+
+    /// For [raw memory](crate::ProtectionDomain::register_raw): asks `probe` before each copy, giving it the bytes and
+    /// whether they are to be written. If it says no, the access fails as if the region were deregistered.
+    ///
+    /// This is for debugging tools. The probe runs under the device's locks, so it must not panic or call the device.
+    pub fn probe(mut self, probe: fn(NonNull<[u8]>, bool) -> bool) -> Self {
+        self.probe = Some(probe);
         self
     }
 

@@ -34,6 +34,7 @@ enum Repr {
     Share(Arc<Memory>, Range<usize>),
     /// The parts, none of them a list, and their total length.
     List(Vec<Buffer>, usize),
+    Unregistered(usize),
 }
 
 impl Buffer {
@@ -49,6 +50,12 @@ impl Buffer {
         let Some(start) = array.get_mut(..bytes.len()) else { return bytes.to_vec().into() };
         start.copy_from_slice(bytes);
         Self(Repr::Inline(bytes.len() as u8, array))
+    }
+
+    /// Stands for `len` bytes that no region covers, as a bad lkey does in verbs. The request is posted, and fails
+    /// with [`Error::LocalProtection`] when the bytes are needed.
+    pub const fn unregistered(len: usize) -> Self {
+        Self(Repr::Unregistered(len))
     }
 
     /// A scatter/gather list: `parts` laid end to end.
@@ -72,7 +79,7 @@ impl Buffer {
             Repr::Vec(bytes) => bytes.len(),
             Repr::Bytes(bytes) => bytes.len(),
             Repr::Share(_, range) => range.len(),
-            Repr::List(_, len) => *len,
+            Repr::List(_, len) | Repr::Unregistered(len) => *len,
         }
     }
 
@@ -90,7 +97,7 @@ impl Buffer {
             Repr::Inline(len, bytes) => Some(&bytes[..usize::from(*len)]),
             Repr::Vec(bytes) => Some(bytes),
             Repr::Bytes(bytes) => Some(bytes),
-            Repr::Share(..) | Repr::List(..) => None,
+            Repr::Share(..) | Repr::List(..) | Repr::Unregistered(_) => None,
         }
     }
 

@@ -13,6 +13,7 @@ use std::{mem, slice};
 
 use iwarp_rdmap::{AccessError, Atomic, Span, SpanMut};
 
+use super::access::Probe;
 use super::loans::{Directory, Loans, Use};
 use crate::sync::locks::RwLock;
 
@@ -29,7 +30,7 @@ pub(crate) enum Storage {
 }
 
 /// Memory that the application may race on, so the device makes no Rust slice over it.
-pub(crate) struct Raw(NonNull<u8>, usize);
+pub(crate) struct Raw(NonNull<u8>, usize, Option<Probe>);
 
 // SAFETY: `Raw::new` asks for plain bytes that any thread may touch.
 unsafe impl Send for Raw {}
@@ -39,14 +40,17 @@ unsafe impl Sync for Raw {}
 impl Raw {
     /// # Safety
     /// As for [`ProtectionDomain::register_raw`](crate::ProtectionDomain::register_raw).
-    pub(crate) unsafe fn new(start: NonNull<u8>, len: usize) -> Self {
-        Self(start, len)
+    pub(crate) unsafe fn new(start: NonNull<u8>, len: usize, probe: Option<Probe>) -> Self {
+        Self(start, len, probe)
     }
 
     #[inline]
-    fn start_of(&self, range: &Range<usize>) -> Option<NonNull<u8>> {
+    fn start_of(&self, range: &Range<usize>, is_written: bool) -> Option<NonNull<u8>> {
         // SAFETY: the range has just been found to lie inside the memory.
-        (range.start <= range.end && range.end <= self.1).then(|| unsafe { self.0.add(range.start) })
+        let start =
+            (range.start <= range.end && range.end <= self.1).then(|| unsafe { self.0.add(range.start) })?;
+        let bytes = NonNull::slice_from_raw_parts(start, range.len());
+        self.2.is_none_or(|probe| probe(bytes, is_written)).then_some(start)
     }
 }
 
@@ -54,7 +58,7 @@ impl Storage {
     pub(super) fn len(&self) -> usize {
         match self {
             Self::Owned(bytes) => bytes.len(),
-            Self::Raw(Raw(_, len)) => *len,
+            Self::Raw(Raw(_, len, _)) => *len,
             Self::Discarding | Self::Gone => 0,
         }
     }
@@ -63,9 +67,12 @@ impl Storage {
     fn span(&self, range: Range<usize>) -> Option<Span<'_>> {
         match self {
             Self::Owned(bytes) => bytes.get(range).map(Span::from),
-            // SAFETY: the memory stays readable until its region is dropped, which replaces `Raw` under the lock
-            // that this borrow comes from.
-            Self::Raw(raw) => raw.start_of(&range).map(|start| unsafe { Span::from_raw(start, range.len()) }),
+            Self::Raw(raw) => {
+                let start = raw.start_of(&range, false)?;
+                // SAFETY: the memory stays readable until its region is dropped, which replaces `Raw` under the lock
+                // that this borrow comes from.
+                Some(unsafe { Span::from_raw(start, range.len()) })
+            }
             Self::Discarding | Self::Gone => None,
         }
     }
@@ -75,7 +82,7 @@ impl Storage {
         match self {
             Self::Owned(bytes) => bytes.get_mut(range).map(SpanMut::from),
             Self::Raw(raw) => {
-                let start = raw.start_of(&range)?;
+                let start = raw.start_of(&range, true)?;
                 // SAFETY: as in `span`. Only placement and the region's own writing methods get here, and for
                 // those the caller of `register_raw` promised writable memory.
                 Some(unsafe { SpanMut::from_raw(start, range.len()) })
@@ -189,7 +196,7 @@ impl Memory {
         let _loan = self.loans.borrow(Use::Read);
         let (start, len) = match &*self.storage.read() {
             Storage::Owned(bytes) => (bytes.as_ptr(), bytes.len()),
-            Storage::Raw(Raw(start, len)) => (start.as_ptr().cast_const(), *len),
+            Storage::Raw(Raw(start, len, _)) => (start.as_ptr().cast_const(), *len),
             Storage::Discarding | Storage::Gone => (NonNull::<u8>::dangling().as_ptr().cast_const(), 0),
         };
         // SAFETY: taking the lock has waited for earlier writers, and the loan keeps out later ones and `replace`.
@@ -203,7 +210,7 @@ impl Memory {
         let _loan = self.loans.borrow(Use::Write);
         let (start, len) = match &mut *self.storage.write() {
             Storage::Owned(bytes) => (bytes.as_mut_ptr(), bytes.len()),
-            Storage::Raw(Raw(start, len)) => (start.as_ptr(), *len),
+            Storage::Raw(Raw(start, len, _)) => (start.as_ptr(), *len),
             Storage::Discarding | Storage::Gone => (NonNull::<u8>::dangling().as_ptr(), 0),
         };
         // SAFETY: as in `lend`, and this loan keeps out readers too.

@@ -1,5 +1,7 @@
 //! What a queue pair is made of.
 
+use std::task::Waker;
+
 use crate::context::{Context, ProtectionDomain};
 use crate::cq::queue::CompletionQueue;
 use crate::srq::SharedReceiveQueue;
@@ -12,6 +14,8 @@ pub(crate) struct Config {
     pub(crate) srq: Option<SharedReceiveQueue>,
     pub(crate) send_depth: usize,
     pub(crate) recv_depth: usize,
+    pub(crate) number: Option<u32>,
+    pub(crate) on_missing_receive: Option<Waker>,
 }
 
 impl Config {

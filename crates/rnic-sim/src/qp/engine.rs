@@ -24,7 +24,7 @@ use crate::sync::locks::{AtomicUsize, Mutex, MutexGuard};
 use crate::sync::signal::{Signal, Urgency};
 use crate::sys::epoll::Readiness;
 use crate::types::error::Error;
-use crate::types::id::next_id;
+use crate::types::id::{next_id, next_id_ending_in};
 use crate::types::info::ConnectionInfo;
 
 pub(crate) struct Engine {
@@ -68,7 +68,7 @@ impl Engine {
             let (send_slots, recv_slots) = (Slots::default(), Slots::default());
             Self {
                 parts: Parts {
-                    id: next_id(),
+                    id: config.number.map_or_else(next_id, next_id_ending_in),
                     config,
                     send_slots,
                     recv_slots,

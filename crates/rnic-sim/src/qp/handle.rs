@@ -58,9 +58,23 @@ impl QueuePair {
         outcome
     }
 
+    /// Says why [`post_send_list`](Self::post_send_list) would now refuse any of these requests, and posts none.
+    pub fn check_send_list(&self, list: &[SendRequest]) -> Result<(), Error> {
+        self.0.check_sends(list)
+    }
+
     /// How many more requests the send queue takes now.
     pub fn send_room(&self) -> usize {
         self.0.send_room()
+    }
+
+    /// How many requests have been posted to the send queue after the one whose completion was taken last.
+    ///
+    /// A hardware adapter frees an unsignaled request's slot only when a later completion is taken, so this is how
+    /// full its send queue would be.
+    #[inline]
+    pub fn unreported_sends(&self) -> usize {
+        self.0.parts.send_slots.unreported()
     }
 
     /// Resolves once the send queue has room, or the queue pair has ended. Use it after [`Error::QueueFull`].

@@ -1,6 +1,7 @@
 //! The device as a stream sees it: STags, receives and completions.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
@@ -42,6 +43,9 @@ pub(super) struct Queues {
     pub(super) has_overrun: bool,
     /// The application has left the connection, so each receive is flushed as soon as it is posted.
     pub(super) has_left: bool,
+    /// How many requests of the send queue have ended, modulo 2^32.
+    sends_ended: u32,
+    has_missed_a_receive: bool,
 }
 
 /// Lives for one turn, under the queue pair's lock.
@@ -79,14 +83,40 @@ impl<'a> Host<'a> {
     }
 
     #[inline]
+    fn next_receive(&mut self) -> Option<Work> {
+        let Some(srq) = &self.parts.config.srq else { return self.queues.receives.pop_front() };
+        let receive = match self.queues.receives.pop_front() {
+            Some(receive) => {
+                srq.note_offer_taken(self.afterwards);
+                Some(receive)
+            }
+            None if self.queues.is_in_line => None,
+            None => srq.take(&self.parts.as_taker, self.afterwards),
+        };
+        self.queues.is_in_line = receive.is_none();
+        receive.map(|receive| Work { qp: self.parts.id, ..receive })
+    }
+
+    #[inline]
     fn invalidate_locally(&self, work: &Work) {
         let domain = &self.parts.config.pd.domain;
         work.invalidates.inspect(|stag| domain.stags.revoke(*stag, domain.id));
     }
 
     #[inline(always)]
-    fn complete(&mut self, cq: &CompletionQueue, slots: &Slots, completion: Completion) {
+    fn complete(&mut self, cq: &CompletionQueue, slots: &Slots, mut completion: Completion) {
+        completion.sends_ended = self.queues.sends_ended;
         self.queues.has_overrun |= !cq.push(completion, slots, self.afterwards);
+    }
+
+    #[cold]
+    fn note_missing_receive(&mut self) {
+        if !self.queues.has_left
+            && !mem::replace(&mut self.queues.has_missed_a_receive, true)
+            && let Some(waker) = &self.parts.config.on_missing_receive
+        {
+            self.afterwards.wake_first(waker.clone());
+        }
     }
 
     #[cold]
@@ -148,22 +178,17 @@ impl iwarp_rdmap::Host for Host<'_> {
 
     #[inline]
     fn take_receive(&mut self) -> Option<Work> {
-        let Some(srq) = &self.parts.config.srq else { return self.queues.receives.pop_front() };
-        let receive = match self.queues.receives.pop_front() {
-            Some(receive) => {
-                srq.note_offer_taken(self.afterwards);
-                Some(receive)
-            }
-            None if self.queues.is_in_line => None,
-            None => srq.take(&self.parts.as_taker, self.afterwards),
-        };
-        self.queues.is_in_line = receive.is_none();
-        receive.map(|receive| Work { qp: self.parts.id, ..receive })
+        let receive = self.next_receive();
+        if receive.is_none() {
+            self.note_missing_receive();
+        }
+        receive
     }
 
     #[inline]
     fn send_done(&mut self, work: Work, outcome: Result<Option<u64>, Unfinished>) {
         let (cq, slots) = (&self.parts.config.send_cq, &self.parts.send_slots);
+        self.queues.sends_ended = self.queues.sends_ended.wrapping_add(1);
         let original = match outcome {
             Ok(original) => original,
             Err(why) => return self.complete_with_error(work, why, cq, slots),

@@ -67,6 +67,24 @@ impl Engine {
         use_receives(&mut self.lock());
     }
 
+    pub(super) fn check_sends(&self, list: &[SendRequest]) -> Result<(), Error> {
+        let locked = self.lock();
+        list.iter().try_for_each(|request| self.check_send(&locked, request))?;
+        if list.len() <= self.send_room() { Ok(()) } else { Err(Error::QueueFull) }
+    }
+
+    #[inline(always)]
+    fn check_send(&self, locked: &Locked<'_>, request: &SendRequest) -> Result<(), Error> {
+        request.check(&self.config().pd.domain)?;
+        match &locked.state.info {
+            None if locked.state.queues.ending.is_none() => Err(Error::NotConnected),
+            Some(info) if info.ord == 0 && request.awaits_response() => {
+                Err(Error::InvalidArgument("this connection allows no Reads or atomics: its ORD is 0"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     #[inline(always)]
     fn admit_send(
         &self,
@@ -74,13 +92,7 @@ impl Engine {
         mut request: SendRequest,
     ) -> Result<(), Refused<SendRequest>> {
         let Parts { id, config, send_slots, .. } = &self.parts;
-        let admitted = request.check(&config.pd.domain).and_then(|()| match &locked.state.info {
-            None if locked.state.queues.ending.is_none() => Err(Error::NotConnected),
-            Some(info) if info.ord == 0 && request.awaits_response() => {
-                Err(Error::InvalidArgument("this connection allows no Reads or atomics: its ORD is 0"))
-            }
-            _ => send_slots.claim(config.send_depth),
-        });
+        let admitted = self.check_send(locked, &request).and_then(|()| send_slots.claim(config.send_depth));
         if let Err(error) = admitted {
             return Err(Refused { error, request });
         }

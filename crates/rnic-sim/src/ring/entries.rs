@@ -38,10 +38,12 @@ impl State {
         if self.failures > 0 {
             self.failures -= self.entries.range(..count).filter(|entry| entry.result.is_err()).count();
         }
+        let total = count;
         while count > 0
             && let Some((slots, run)) = self.runs.front_mut()
         {
             let freed = count.min(*run);
+            slots.report(self.entries[total - count + freed - 1].sends_ended);
             slots.free(freed, afterwards);
             (count, *run) = (count - freed, *run - freed);
             if *run == 0 {

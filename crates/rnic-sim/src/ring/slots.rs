@@ -1,7 +1,7 @@
 //! The count that keeps a work queue within its depth.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::sync::afterwards::Afterwards;
 use crate::sync::locks::AtomicUsize;
@@ -18,6 +18,8 @@ struct Counts {
     /// It changes only under the work queue's lock, and so needs no atomic addition.
     claimed: AtomicUsize,
     freed: AtomicUsize,
+    /// The `sends_ended` of the last completion that was taken. It changes only under the completion queue's lock.
+    reported: AtomicUsize,
     on_free: Signal,
 }
 
@@ -27,6 +29,18 @@ impl Slots {
         // Reading `freed` first means that every slot it counts is among the claimed.
         let freed = self.0.freed.load(SeqCst);
         self.0.claimed.load(Relaxed).wrapping_sub(freed)
+    }
+
+    /// How many requests have been posted after the one whose completion was taken last.
+    #[inline]
+    pub(crate) fn unreported(&self) -> usize {
+        let reported = self.0.reported.load(Acquire);
+        (self.0.claimed.load(Relaxed) as u32).wrapping_sub(reported as u32) as usize
+    }
+
+    #[inline]
+    pub(super) fn report(&self, sends_ended: u32) {
+        self.0.reported.store(sends_ended as usize, Release);
     }
 
     /// Takes a slot. The caller holds the work queue's lock.
