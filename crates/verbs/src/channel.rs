@@ -9,6 +9,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::ReadWriteFlags;
 
 use crate::ffi::{Errno, Result, guard, lock};
+use crate::strict::census;
 
 unsafe extern "C-unwind" {
     /// It may unwind, since a thread can be cancelled while it waits.
@@ -44,6 +45,7 @@ impl<T> Channel<T> {
                 Ok(queue.pop_front().inspect(|(source, _)| *lock(&source.unacknowledged) += 1))
             });
             if let Some(event) = taken? {
+                census::count_events(1);
                 return Ok(event);
             }
         }
@@ -110,6 +112,7 @@ impl<T> Source<T> {
 
     pub(crate) fn acknowledge(&self, count: usize) {
         let mut unacknowledged = lock(&self.unacknowledged);
+        census::count_events(-(count.min(*unacknowledged) as isize));
         *unacknowledged = unacknowledged.saturating_sub(count);
         self.acknowledged.notify_all();
     }

@@ -9,6 +9,8 @@ use std::{io, ptr, slice};
 
 use rnic_sim::Error;
 
+use crate::strict::census::Counted;
+
 /// Exports functions under a symbol version. Each body gives a [`Result`], which `as` turns into what C
 /// expects; see [`Convention`]. `private` functions get no version, and `table` functions no symbol.
 macro_rules! export {
@@ -165,6 +167,7 @@ pub(crate) unsafe fn fill<T>(out: *mut T, len: usize, value: &T) -> Result<()> {
 pub(crate) struct Object<C, R> {
     face: UnsafeCell<C>,
     pub(crate) inner: R,
+    _counted: Counted,
 }
 
 // SAFETY: the face is plain data, which the C contract lets threads share just as rdma-core's is.
@@ -222,7 +225,11 @@ impl<C, R> Handle<Object<C, R>> {
 
 impl<C, R> Object<C, R> {
     pub(crate) fn create(face: C, inner: R) -> Handle<Self> {
-        Handle(Box::into_raw(Box::new(Self { face: UnsafeCell::new(face), inner })))
+        Handle(Box::into_raw(Box::new(Self {
+            face: UnsafeCell::new(face),
+            inner,
+            _counted: Counted::new::<C>(),
+        })))
     }
 
     pub(crate) fn handle(&self) -> Handle<Self> {

@@ -14,7 +14,7 @@ const LAYERS: &str = "types sync sys executor pending \
                       qp \
                       cm \
                       api";
-const VERBS_LAYERS: &str = "abi ffi channel idle process strict objects ibv cm sysfs loading unsupported";
+const VERBS_LAYERS: &str = "strict abi ffi channel idle process objects ibv cm sysfs loading unsupported";
 const CRATES: [(&str, &str); 2] = [("rnic-sim", LAYERS), ("verbs", VERBS_LAYERS)];
 
 /// Each file's module path, and its code without comments or tests.

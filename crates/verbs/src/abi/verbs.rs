@@ -87,9 +87,10 @@ structs! {
         sq_sig_all: i32, comp_mask: u32, pd: *mut ibv_pd, _unsupported: [u64; 7], send_ops_flags: u64,
     }
     ibv_qp_attr {
-        qp_state: u32, cur_qp_state: u32, path_mtu: u32, _sequence: [u32; 5], qp_access_flags: u32, cap: ibv_qp_cap,
-        _paths: [u64; 8], _keys: [u8; 6], max_rd_atomic: u8, max_dest_rd_atomic: u8, min_rnr_timer: u8, port_num: u8,
-        _retries: [u8; 5], rate_limit: u32,
+        qp_state: u32, cur_qp_state: u32, path_mtu: u32, _migration_and_qkey: [u32; 2], rq_psn: u32, sq_psn: u32,
+        dest_qp_num: u32, qp_access_flags: u32, cap: ibv_qp_cap, _paths: [u64; 8], pkey_index: u16, _draining: [u8; 4],
+        max_rd_atomic: u8, max_dest_rd_atomic: u8, min_rnr_timer: u8, port_num: u8, timeout: u8, retry_cnt: u8, rnr_retry: u8,
+        _alternate: [u8; 2], rate_limit: u32,
     }
     ibv_qp {
         context: *mut ibv_context, qp_context: Opaque, pd: *mut ibv_pd, send_cq: *mut ibv_cq, recv_cq: *mut ibv_cq,

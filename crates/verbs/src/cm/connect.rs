@@ -18,6 +18,7 @@ use crate::ffi::{
 };
 use crate::objects::qp::Qp;
 use crate::process::process;
+use crate::strict;
 
 /// What "as many as the device has" comes to: the most that every adapter takes.
 pub(super) const DEFAULT_DEPTH: u16 = 32;
@@ -42,12 +43,14 @@ unsafe fn prepare(
         ..Default::default()
     };
     let param = param.unwrap_or(&default);
-    let number = linked!(Qp, id, qp).get().map_or(param.qp_num, |qp| qp.inner.qp.id() as u32);
+    let number = linked!(Qp, id, qp).get().map_or(param.qp_num, |qp| field!(qp, qp_base.qp_num));
     let entry = lock(&process()?.objects).get(&number).cloned().ok_or(INVALID)?;
     let qp = entry.qp.upgrade().ok_or(INVALID)?;
     let depth = |asked: u8| if asked == u8::MAX { DEFAULT_DEPTH } else { asked.into() };
     require(depth(param.responder_resources).max(depth(param.initiator_depth)) <= MAX_DEPTH)?;
-    let wait = if param.rnr_retry_count >= RNR_FOR_EVER {
+    let wait = if strict::is_on() {
+        Duration::ZERO
+    } else if param.rnr_retry_count >= RNR_FOR_EVER {
         Duration::MAX
     } else {
         RNR_TIMER * param.rnr_retry_count.into()

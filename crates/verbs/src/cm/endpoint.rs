@@ -143,7 +143,8 @@ export! { "RDMACM_1.0"
         let attr = attr.ok_or(INVALID)?;
         let pd = if attr.comp_mask & IBV_QP_INIT_ATTR_PD == 0 { ptr::null_mut() } else { attr.pd };
         // SAFETY: by the C contract all that the arguments point to is alive.
-        unsafe { id.get()?.create_qp(Handle::from_face(pd), qp::basic_part(attr)?) }
+        unsafe { id.get()?.create_qp(Handle::from_face(pd), qp::basic_part(attr)?) }?;
+        qp::extend(linked!(Qp, id.get()?, qp), attr)
     }
     fn rdma_destroy_qp(id: Handle<Id>) as Value<()> { id.get().map(Id::destroy_qp) }
     fn rdma_create_srq(id: Handle<Id>, pd: Handle<Pd>, init: In<'_, ibv_srq_init_attr>) as Status {

@@ -19,6 +19,7 @@ use crate::ffi::{
 };
 use crate::ibv::{context, device, memory};
 use crate::objects::memory::Pd;
+use crate::strict::census;
 
 type EventChannel = Object<rdma_event_channel, Arc<Channel<Handle<Event>>>>;
 type Id = Object<rdma_cm_id, IdState>;
@@ -96,7 +97,9 @@ fn shared() -> Result<Handle<Pd>> {
     let mut shared = lock(&SHARED);
     match *shared {
         Some((pid, pd)) if pid == std::process::id() => Ok(pd),
-        _ => Ok(shared.insert((std::process::id(), memory::create_pd(context::open()?)?)).1),
+        _ => Ok(shared
+            .insert((std::process::id(), census::uncounted(|| memory::create_pd(context::open()?))?))
+            .1),
     }
 }
 

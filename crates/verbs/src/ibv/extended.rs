@@ -2,9 +2,11 @@
 
 use rnic_sim::Buffer;
 
+use super::buffers::is_outbound;
 use crate::abi::*;
-use crate::ffi::{Errno, Handle, In, Result, array, lock};
+use crate::ffi::{Handle, INVALID, In, Result, array, lock, require};
 use crate::objects::qp::{Batch, Qp, QpInner};
+use crate::strict::{self, Rule};
 
 pub(super) fn qp_face(base: ibv_qp) -> ibv_qp_ex {
     ibv_qp_ex {
@@ -51,28 +53,80 @@ impl Batch {
             request => self.requests.extend(request.and_then(Result::ok)),
         }
     }
+
+    /// Nothing is posted unless all the requests are good and fit.
+    fn post(&mut self, qp: &QpInner) -> Result<()> {
+        self.close(qp);
+        self.error.map_or(Ok(()), Err)?;
+        let (engine, page) = (qp.engine(), qp.ledger.as_ref().map(|ledger| ledger.open()));
+        if self.requests.len() > 1 {
+            engine.check_send_list(&self.requests)?;
+        }
+        qp.check_room("ibv_wr_complete", &engine, self.requests.len())?;
+        engine.post_send_list(self.requests.drain(..)).map_err(|refused| refused.error)?;
+        if let Some(page) = page {
+            page.enter(self.usages.drain(..));
+        }
+        Ok(())
+    }
+
+    fn clear(&mut self) {
+        self.requests.clear();
+        self.usages.clear();
+        (self.open, self.error) = (None, None);
+    }
 }
 
 fn begin(qp: Handle<Qp>, opcode: u32, rest: ibv_send_wr) -> Result<()> {
-    let qp = qp.get()?;
-    let mut batch = lock(&qp.inner.batch);
-    batch.close(&qp.inner);
-    batch.open = Some((
-        ibv_send_wr { wr_id: field!(qp, wr_id), send_flags: field!(qp, wr_flags), opcode, ..rest },
-        Buffer::empty(),
-    ));
+    let (object, qp) = (qp.get()?, &qp.get()?.inner);
+    let mut batch = lock(&qp.batch);
+    batch.close(qp);
+    let is_declared = qp.operations.get().is_none_or(|operations| operations >> opcode & 1 != 0);
+    let refusal = strict::check(is_declared, "ibv_wr_complete", Rule::UndeclaredOperation).err();
+    batch.error = batch.error.or(refusal.map(Into::into));
+    let wr =
+        ibv_send_wr { wr_id: field!(object, wr_id), send_flags: field!(object, wr_flags), opcode, ..rest };
+    if qp.ledger.is_some() {
+        batch.usages.push(qp.usage(&wr, &[]));
+    }
+    batch.open = Some((wr, Buffer::empty()));
     Ok(())
 }
 
-fn set_data(qp: Handle<Qp>, data: impl FnOnce(&QpInner, &ibv_send_wr) -> Result<Buffer>) -> Result<()> {
+/// Gives the last request its data. `list` is the registered memory that this comes from, if any.
+fn set_data(
+    qp: Handle<Qp>,
+    list: &[ibv_sge],
+    data: impl FnOnce(&QpInner, &ibv_send_wr) -> Result<Buffer>,
+) -> Result<()> {
     let qp = &qp.get()?.inner;
-    let Batch { open, error, .. } = &mut *lock(&qp.batch);
-    let set = open
-        .as_mut()
-        .ok_or(crate::ffi::INVALID)
-        .and_then(|(wr, buffer)| data(qp, wr).map(|data| *buffer = data));
+    let Batch { open, error, usages, .. } = &mut *lock(&qp.batch);
+    let set = open.as_mut().ok_or(INVALID).and_then(|(wr, buffer)| {
+        *buffer = data(qp, wr)?;
+        if let Some(usage) = usages.last_mut() {
+            *usage = qp.usage(wr, list);
+        }
+        Ok(())
+    });
     *error = error.or(set.err());
     Ok(())
+}
+
+/// # Safety
+/// If the last request is inline, each entry of `list` is readable.
+unsafe fn set_entries(qp: Handle<Qp>, call: &str, list: &[ibv_sge]) -> Result<()> {
+    // SAFETY: the caller's promise.
+    set_data(qp, list, |qp, wr| unsafe { qp.buffer(call, wr, list) })
+}
+
+/// # Safety
+/// Each part of `list` is readable.
+unsafe fn set_inline(qp: Handle<Qp>, call: &str, list: &[ibv_data_buf]) -> Result<()> {
+    set_data(qp, &[], |qp, wr| {
+        require(is_outbound(wr.opcode))?;
+        // SAFETY: the caller's promise.
+        unsafe { qp.inline(call, list.iter().map(|part| (part.addr as u64, part.length))) }
+    })
 }
 
 fn remote(rkey: u32, remote_addr: u64) -> ibv_send_wr {
@@ -90,20 +144,14 @@ fn with_word(imm_data: u32) -> ibv_send_wr {
 export! { table
     fn wr_start(qp: Handle<Qp>) as Value<()> { qp.get().map(|qp| hold_qp(qp, true)) }
     fn wr_abort(qp: Handle<Qp>) as Value<()> {
-        *lock(&qp.get()?.inner.batch) = Batch::default();
+        lock(&qp.get()?.inner.batch).clear();
         qp.get().map(|qp| hold_qp(qp, false))
     }
-    /// Nothing is posted unless all the requests are good and fit.
     fn wr_complete(qp: Handle<Qp>) as Code {
         let (object, qp) = (qp.get()?, &qp.get()?.inner);
         let mut batch = lock(&qp.batch);
-        batch.close(qp);
-        let fits = batch.requests.len() <= qp.qp.send_room();
-        let result = match batch.error.take().or((!fits).then_some(Errno(libc::ENOMEM))) {
-            Some(error) => Err(error),
-            None => qp.qp.post_send_list(batch.requests.drain(..)).map_err(|refused| refused.error.into()),
-        };
-        batch.requests.clear();
+        let result = batch.post(qp);
+        batch.clear();
         drop(batch);
         hold_qp(object, false);
         result
@@ -129,20 +177,18 @@ export! { table
     }
     fn wr_set_sge(qp: Handle<Qp>, lkey: u32, addr: u64, length: u32) as Value<()> {
         // SAFETY: by the C contract inline data is readable.
-        set_data(qp, |qp, wr| unsafe { qp.buffer(wr, &[ibv_sge { addr, length, lkey }]) })
+        unsafe { set_entries(qp, "ibv_wr_set_sge", &[ibv_sge { addr, length, lkey }]) }
     }
     fn wr_set_sge_list(qp: Handle<Qp>, count: usize, list: *const ibv_sge) as Value<()> {
-        // SAFETY: by the C contract the list has that many entries.
-        set_data(qp, |qp, wr| unsafe { qp.buffer(wr, array(list, count)) })
+        // SAFETY: by the C contract the list has that many entries, and inline data is readable.
+        unsafe { set_entries(qp, "ibv_wr_set_sge_list", array(list, count)) }
     }
-    fn wr_set_inline_data(qp: Handle<Qp>, address: Opaque, len: usize) as Value<()> {
+    fn wr_set_inline_data(qp: Handle<Qp>, addr: Opaque, length: usize) as Value<()> {
         // SAFETY: by the C contract the bytes are readable.
-        set_data(qp, |qp, _| unsafe { qp.inline([(address as u64, len)].into_iter()) })
+        unsafe { set_inline(qp, "ibv_wr_set_inline_data", &[ibv_data_buf { addr, length }]) }
     }
     fn wr_set_inline_data_list(qp: Handle<Qp>, count: usize, list: *const ibv_data_buf) as Value<()> {
-        // SAFETY: by the C contract the list has that many entries.
-        let list = unsafe { array(list, count) };
-        // SAFETY: by the C contract each entry is readable.
-        set_data(qp, |qp, _| unsafe { qp.inline(list.iter().map(|part| (part.addr as u64, part.length))) })
+        // SAFETY: by the C contract the list has that many entries, and each is readable.
+        unsafe { set_inline(qp, "ibv_wr_set_inline_data_list", array(list, count)) }
     }
 }

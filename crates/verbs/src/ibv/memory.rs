@@ -11,6 +11,7 @@ use crate::objects::context::ContextHandle;
 use crate::objects::memory::{Keys, Mr, MrState, Mw, Pd, PdState, Region};
 use crate::objects::users::Users;
 use crate::process::process;
+use crate::strict::mapping;
 
 pub(super) fn options(access: u32, address: u64) -> RegionOptions {
     let rights = [
@@ -59,7 +60,8 @@ unsafe fn register(
         NonNull::new(addr.cast()).or((length == 0).then(NonNull::dangling)).ok_or(Errno(libc::EFAULT))?;
     // SAFETY: by the C contract the memory stays mapped until it is deregistered, and is writable if it has
     // local write access. Every way of writing to it is checked for that access.
-    let region = unsafe { domain.inner.pd.register_raw(start, length, options(access, iova)) }?;
+    let region =
+        unsafe { domain.inner.pd.register_raw(start, length, mapping::guarded(options(access, iova))) }?;
     let (key, region) = (region.stag().0, Arc::new(Region { region, access }));
     lock(&keys.0).insert(key, region.clone());
     let face = ibv_mr {

@@ -1,10 +1,12 @@
 //! The `ibv_*` functions. Those that C calls through a table are gathered by `context`, `poll` and `extended`.
 
+mod buffers;
 pub(crate) mod context;
 pub(crate) mod cq;
 pub(crate) mod device;
 mod extended;
 pub(crate) mod memory;
+mod modify;
 mod names;
 mod poll;
 mod post;

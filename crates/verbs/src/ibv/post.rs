@@ -2,14 +2,17 @@
 
 use std::iter;
 
-use rnic_sim::{Atomic, Buffer, RecvRequest, RemoteAddress, SendRequest, Stag};
+use rnic_sim::{Atomic, Buffer, QueuePair, RecvRequest, RemoteAddress, SendRequest, Stag};
 
+use super::buffers::{Purpose, registered};
 use super::memory;
 use crate::abi::*;
 use crate::ffi::{Errno, Handle, INVALID, In, Out, Result, array, put, require, unsupported};
+use crate::objects::ledger::Usage;
 use crate::objects::memory::{Keys, Mr, Mw};
 use crate::objects::qp::{Qp, QpInner};
 use crate::objects::srq::Srq;
+use crate::strict::{self, Rule};
 
 /// # Safety
 /// `list` has `count` entries.
@@ -20,41 +23,20 @@ unsafe fn entries<'a>(list: *const ibv_sge, count: i32) -> Result<&'a [ibv_sge]>
 }
 
 impl QpInner {
-    /// A copy of the bytes at these addresses, which need no key.
-    ///
-    /// # Safety
-    /// Each part is readable.
+    /// Checks that an adapter's send queue would have room for `count` more requests. If ours has none either, the
+    /// post fails by itself.
     #[inline]
-    pub(super) unsafe fn inline(&self, parts: impl Iterator<Item = (u64, usize)> + Clone) -> Result<Buffer> {
-        require(
-            parts.clone().fold(0, |sum: usize, (_, len)| sum.saturating_add(len))
-                <= self.cap.max_inline_data as usize,
-        )?;
-        // SAFETY: the caller's promise.
-        let mut parts = parts.map(|(address, len)| unsafe { array(address as *const u8, len) });
-        Ok(match (parts.next().unwrap_or_default(), parts.next()) {
-            (only, None) => Buffer::inline(only),
-            (first, second) => {
-                iter::once(first).chain(second).chain(parts).flatten().copied().collect::<Vec<_>>().into()
-            }
-        })
+    pub(super) fn check_room(&self, call: &str, engine: &QueuePair, count: usize) -> Result<()> {
+        let fits = engine.unreported_sends() + count <= self.cap.max_send_wr as usize;
+        Ok(strict::check(fits || count > engine.send_room(), call, Rule::Unsignaled)?)
     }
 
-    /// # Safety
-    /// If `wr` is inline, each entry of `list` is readable.
-    #[inline]
-    pub(super) unsafe fn buffer(&self, wr: &ibv_send_wr, list: &[ibv_sge]) -> Result<Buffer> {
-        match wr.opcode {
-            IBV_WR_RDMA_READ | IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD => {
-                self.keys.buffer(list, true)
-            }
-            IBV_WR_LOCAL_INV | IBV_WR_BIND_MW => Ok(Buffer::empty()),
-            _ if wr.send_flags & IBV_SEND_INLINE != 0 => {
-                // SAFETY: the caller's promise.
-                unsafe { self.inline(list.iter().map(|entry| (entry.addr, entry.length as usize))) }
-            }
-            _ => self.keys.buffer(list, false),
-        }
+    /// What the ledger needs to know of a request with these entries.
+    pub(super) fn usage(&self, wr: &ibv_send_wr, list: &[ibv_sge]) -> Usage {
+        let is_signaled = self.signals_all || wr.send_flags & IBV_SEND_SIGNALED != 0;
+        let purpose = Purpose::of(wr);
+        let list = if purpose.is_some() { list } else { &[] };
+        Usage::new(&self.keys, list, is_signaled, purpose.is_some_and(|purpose| purpose != Purpose::Source))
     }
 
     /// # Safety
@@ -126,7 +108,7 @@ impl QpInner {
         )?;
         memory::check_rights(info.mw_access_flags, region.access)?;
         let options = memory::options(info.mw_access_flags, info.addr);
-        let options = rkey.map_or(options, |rkey| options.key(rkey as u8).only_for(&self.qp));
+        let options = rkey.map_or(options, |rkey| options.key(rkey as u8).only_for(&self.engine()));
         let (request, remote) =
             window.bind_request(id, &region.region, region.range(info.addr, info.length)?, options)?;
         Ok((request, remote.stag))
@@ -146,65 +128,106 @@ unsafe fn chain<T: 'static>(
     iter::successors(follow(first), move |wr| follow(next(wr)))
 }
 
-/// Posts the list up to its first bad request, and points `bad` at that one.
+/// Posts the list up to its first bad request. A failure comes with the number of requests that were posted.
 #[inline]
-fn post_list<T: 'static, R>(
-    mut list: impl Iterator<Item = &'static T> + Clone,
-    bad: Out<'_, *const T>,
-    convert: impl Fn(&T) -> Result<R>,
-    post: impl FnOnce(&mut dyn Iterator<Item = R>) -> std::result::Result<(), (Errno, usize)>,
-) -> Result<()> {
+fn post_sends<'a>(
+    engine: &QueuePair,
+    mut list: impl Iterator<Item = &'a ibv_send_wr> + Clone,
+    convert: impl Fn(&ibv_send_wr) -> Result<SendRequest>,
+) -> std::result::Result<(), (Errno, usize)> {
+    // A request on its own may be one of a burst, and share its system call with the next.
+    if list.clone().nth(1).is_none() {
+        let post = |wr| engine.post_send(convert(wr)?).map_err(|refused| refused.error.into());
+        return list.next().map_or(Ok(()), post).map_err(|error| (error, 0));
+    }
     let (mut converted, mut failure) = (0, None);
-    let mut requests = list
-        .clone()
-        .map_while(|wr| convert(wr).inspect(|_| converted += 1).map_err(|error| failure = Some(error)).ok())
-        .fuse();
-    let refusal = post(&mut requests).err();
-    let Some((error, unposted)) = refusal.or(failure.map(|error| (error, 0))) else { return Ok(()) };
-    let _ = list.nth(converted - unposted).map(|wr| put(bad, wr));
-    Err(error)
+    let requests = list
+        .map_while(|wr| convert(wr).inspect(|_| converted += 1).map_err(|error| failure = Some(error)).ok());
+    match engine.post_send_list(requests.fuse()) {
+        Err(refused) => Err((refused.error.into(), converted - refused.request.len())),
+        Ok(()) => failure.map_or(Ok(()), |error| Err((error, converted))),
+    }
 }
 
-/// # Safety
-/// The list of `wr` has as many entries as it says.
-#[inline]
-unsafe fn receive(keys: &Keys, wr: &ibv_recv_wr) -> Result<RecvRequest> {
-    // SAFETY: the caller's promise.
-    Ok(RecvRequest::new(wr.wr_id, keys.buffer(unsafe { entries(wr.sg_list, wr.num_sge) }?, true)?))
+/// A receive queue of either kind, as posting sees it.
+struct Receiver<'a> {
+    call: &'static str,
+    keys: &'a Keys,
+    max_sge: u32,
+    engine: Option<&'a QueuePair>,
+}
+
+impl Receiver<'_> {
+    /// Posts the list up to its first bad request, and points `bad` at that one.
+    ///
+    /// # Safety
+    /// The list, and all that it points to, is whole during the call.
+    #[inline]
+    unsafe fn post(
+        &self,
+        first: *mut ibv_recv_wr,
+        bad: Out<'_, *const ibv_recv_wr>,
+        post: impl Fn(RecvRequest) -> Result<()>,
+    ) -> Result<()> {
+        let post_one = |wr: &ibv_recv_wr| {
+            // SAFETY: the caller's promise.
+            let list = unsafe { entries(wr.sg_list, wr.num_sge) }?;
+            strict::check(list.len() <= self.max_sge.max(1) as usize, self.call, Rule::TooManySges)?;
+            post(RecvRequest::new(
+                wr.wr_id,
+                registered(self.call, self.keys, list, Purpose::Sink, self.engine),
+            ))
+        };
+        // SAFETY: the caller's promise.
+        let mut list = unsafe { chain(first, |wr| wr.next) };
+        list.try_for_each(|wr| post_one(wr).map_err(|error| (wr, error))).map_err(|(wr, error)| {
+            let _ = put(bad, wr);
+            error
+        })
+    }
 }
 
 export! { table
     fn post_send(qp: Handle<Qp>, first: *mut ibv_send_wr, bad: Out<'_, *const ibv_send_wr>) as Code {
+        const CALL: &str = "ibv_post_send";
         // SAFETY: by the C contract the list is whole during the call.
-        let (qp, list) = (&qp.get()?.inner, unsafe { chain(first, |wr| wr.next) });
-        // SAFETY: so is all that each request points to.
-        let convert = |wr: &ibv_send_wr| unsafe { qp.request(wr, qp.buffer(wr, entries(wr.sg_list, wr.num_sge)?)?) };
-        // A request on its own may be one of a burst, and share its system call with the next.
-        let alone = list.clone().nth(1).is_none();
-        post_list(list, bad, convert, |requests| match alone {
-            true => requests.next().map_or(Ok(()), |request| qp.qp.post_send(request).map_err(|refused| (refused.error.into(), 1))),
-            false => qp.qp.post_send_list(requests).map_err(|refused| (refused.error.into(), refused.request.len())),
+        let (qp, mut list) = (&qp.get()?.inner, unsafe { chain(first, |wr| wr.next) });
+        let engine = qp.engine();
+        let page = qp.ledger.as_ref().map(|ledger| ledger.open());
+        let outcome = post_sends(&engine, list.clone(), |wr| {
+            // SAFETY: so is all that each request points to.
+            let request = unsafe { qp.request(wr, qp.buffer(CALL, wr, entries(wr.sg_list, wr.num_sge)?)?) }?;
+            qp.check_room(CALL, &engine, 1)?;
+            Ok(request)
+        });
+        if let Some(page) = page {
+            let posted = list.clone().take(outcome.err().map_or(usize::MAX, |(_, posted)| posted));
+            // SAFETY: as above.
+            page.enter(posted.map(|wr| qp.usage(wr, unsafe { entries(wr.sg_list, wr.num_sge) }.unwrap_or_default())));
+        }
+        outcome.map_err(|(error, posted)| {
+            let _ = list.nth(posted).map(|wr| put(bad, wr));
+            error
         })
     }
     fn post_recv(qp: Handle<Qp>, first: *mut ibv_recv_wr, bad: Out<'_, *const ibv_recv_wr>) as Code {
         let qp = &qp.get()?.inner;
-        // SAFETY: by the C contract the list, and all that it points to, is whole during the call.
-        post_list(unsafe { chain(first, |wr| wr.next) }, bad, |wr| unsafe { receive(&qp.keys, wr) }, |mut requests| {
-            Iterator::try_for_each(&mut requests, |request| qp.qp.post_recv(request).map_err(|refused| (refused.error.into(), 1)))
-        })
+        let engine = qp.engine();
+        let receiver = Receiver { call: "ibv_post_recv", keys: &qp.keys, max_sge: qp.cap.max_recv_sge, engine: Some(&engine) };
+        // SAFETY: by the C contract the list is whole.
+        unsafe { receiver.post(first, bad, |request| engine.post_recv(request).map_err(|refused| refused.error.into())) }
     }
     fn post_srq_recv(srq: Handle<Srq>, first: *mut ibv_recv_wr, bad: Out<'_, *const ibv_recv_wr>) as Code {
         let srq = &srq.get()?.inner;
-        // SAFETY: by the C contract the list, and all that it points to, is whole during the call.
-        post_list(unsafe { chain(first, |wr| wr.next) }, bad, |wr| unsafe { receive(&srq.keys, wr) }, |mut requests| {
-            Iterator::try_for_each(&mut requests, |request| srq.srq.post_recv(request).map_err(|refused| (refused.error.into(), 1)))
-        })
+        let receiver = Receiver { call: "ibv_post_srq_recv", keys: &srq.keys, max_sge: srq.attr.max_sge, engine: None };
+        // SAFETY: by the C contract the list is whole.
+        unsafe { receiver.post(first, bad, |request| srq.srq.post_recv(request).map_err(|refused| refused.error.into())) }
     }
     fn bind_mw(qp: Handle<Qp>, mw: Handle<Mw>, bind: In<'_, ibv_mw_bind>) as Code {
         let (qp, mw, bind) = (&qp.get()?.inner, mw.get()?, bind.ok_or(INVALID)?);
         // SAFETY: by the C contract the region is alive.
         let (request, stag) = unsafe { qp.bind(bind.wr_id, mw, &bind.bind_info, None) }?;
-        qp.qp.post_send(qp.signal(request, bind.send_flags)).map_err(|refused| refused.error)?;
+        qp.engine().post_send(qp.signal(request, bind.send_flags)).map_err(|refused| refused.error)?;
         field!(mw, rkey = stag.0);
         Ok(())
     }

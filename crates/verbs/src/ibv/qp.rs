@@ -1,22 +1,35 @@
-//! Queue pairs.
+//! Making and destroying queue pairs.
 
-use std::sync::{Arc, Mutex};
-
-use rnic_sim::QpState;
+use std::ptr;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::task::Wake;
 
 use super::extended;
 use crate::abi::*;
-use crate::ffi::{Handle, INVALID, In, Object, Out, Result, put, require, unsupported};
+use crate::ffi::{Handle, INVALID, Object, Result, require, unsupported};
 use crate::objects::context::Registration;
 use crate::objects::cq::Cq;
+use crate::objects::ledger::Ledger;
 use crate::objects::memory::Pd;
 use crate::objects::qp::{Qp, QpInner};
 use crate::objects::srq::Srq;
+use crate::strict::{self, Rule};
 
 const MAX_INLINE: u32 = 1024;
+/// Every adapter grants this much, and rsockets count on it.
+const MIN_INLINE: u32 = 4;
 pub(crate) const ONLY_RC: &str = "iWARP has reliable connections only: no UD, UC, XRC or raw queue pairs";
 
-/// Writes back the capacities that it grants.
+/// The device wakes this when a Send finds no receive. It holds the call that should have come first.
+struct MissingReceive(&'static str);
+
+impl Wake for MissingReceive {
+    fn wake(self: Arc<Self>) {
+        strict::report(self.0, Rule::NoReceive);
+    }
+}
+
+/// Writes back the capacities that it grants. Under `--strict` it grants no spare inline bytes.
 ///
 /// # Safety
 /// Each queue that `attr` names is null or alive.
@@ -29,25 +42,41 @@ pub(crate) unsafe fn create(pd: Handle<Pd>, attr: &mut ibv_qp_init_attr) -> Resu
     let (send_cq, recv_cq, srq): (Handle<Cq>, Handle<Cq>, Handle<Srq>) = unsafe {
         (Handle::from_face(attr.send_cq), Handle::from_face(attr.recv_cq), Handle::from_face(attr.srq))
     };
-    let (send_cq, recv_cq) = (&send_cq.get()?.inner, &recv_cq.get()?.inner);
-    let (limits, cap) = (domain.pd.device().limits(), &mut attr.cap);
+    let (send_cq, recv_cq, srq) = (send_cq.get()?, recv_cq.get()?, srq.get().ok());
+    let (limits, mut cap) = (domain.pd.device().limits(), attr.cap);
+    let fits = |entries: u32| entries as usize <= limits.sge;
     require(
-        cap.max_send_sge.max(cap.max_recv_sge) as usize <= limits.sge && cap.max_inline_data <= MAX_INLINE,
+        fits(cap.max_send_sge)
+            && (srq.is_some() || fits(cap.max_recv_sge))
+            && cap.max_inline_data <= MAX_INLINE,
     )?;
-    cap.max_inline_data = cap.max_inline_data.max(limits.inline as u32);
+    let contexts = [field!(send_cq, _base.context), field!(recv_cq, _base.context)];
+    let is_at_home =
+        contexts.into_iter().chain(srq.map(|srq| field!(srq, context))).all(|other| other == context);
+    strict::check(is_at_home, "ibv_create_qp", Rule::ForeignContext)?;
+    let (send_cq, recv_cq) = (&send_cq.inner, &recv_cq.inner);
+    let known_inline = cap.max_inline_data.max(MIN_INLINE);
+    cap.max_inline_data = if strict::is_on() { known_inline } else { known_inline.max(limits.inline as u32) };
+    cap.max_send_sge = cap.max_send_sge.max(1);
 
     let mut builder =
         domain.pd.qp_builder(&send_cq.cq).recv_cq(&recv_cq.cq).send_depth(cap.max_send_wr as usize);
     let mut parents = vec![domain.users.clone(), send_cq.users.clone(), recv_cq.users.clone()];
-    builder = match srq.get() {
-        Ok(srq) => {
+    builder = match srq {
+        Some(srq) => {
             parents.push(srq.inner.users.clone());
-            builder.srq(&srq.inner.srq)
+            builder
+                .srq(&srq.inner.srq)
+                .on_missing_receive(Arc::new(MissingReceive("ibv_post_srq_recv")).into())
         }
-        Err(_) => builder.recv_depth(cap.max_recv_wr as usize),
+        None => {
+            let builder = builder.recv_depth(cap.max_recv_wr as usize);
+            builder.on_missing_receive(Arc::new(MissingReceive("ibv_post_recv")).into())
+        }
     };
     let qp = Arc::new(builder.build()?);
-    let (id, weak, ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, qp_type, cap, .. }) =
+    attr.cap = cap;
+    let (id, weak, ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, qp_type, .. }) =
         (qp.id() as u32, Arc::downgrade(&qp), *attr);
     let base = ibv_qp {
         context,
@@ -61,18 +90,39 @@ pub(crate) unsafe fn create(pd: Handle<Pd>, attr: &mut ibv_qp_init_attr) -> Resu
         qp_type,
         ..Default::default()
     };
-    let (keys, signals_all, registration) =
-        (domain.keys.clone(), attr.sq_sig_all != 0, Registration::new(domain.context.get()?, id));
-    let inner =
-        QpInner { qp, keys, cap, signals_all, batch: Mutex::default(), registration, _parents: parents };
+    let inner = QpInner {
+        ledger: strict::is_on().then(|| Ledger::new(&qp)),
+        original: qp,
+        replacement: OnceLock::new(),
+        recipe: builder.number(id),
+        keys: domain.keys.clone(),
+        cap,
+        known_inline: known_inline.into(),
+        signals_all: attr.sq_sig_all != 0,
+        attr: Mutex::default(),
+        operations: OnceLock::new(),
+        batch: Mutex::default(),
+        registration: Registration::new(domain.context.get()?, id),
+        _parents: parents,
+    };
     let handle = Object::create(extended::qp_face(base), inner);
     handle.get()?.inner.registration.enter(handle.face(), weak, !srq.is_null())
 }
 
+fn operations(attr: &ibv_qp_init_attr_ex) -> Option<u64> {
+    (attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0).then_some(attr.send_ops_flags)
+}
+
+/// Gives a queue pair that was made from the [`basic_part`] of `attr` the rest.
+pub(crate) fn extend(qp: Handle<Qp>, attr: &ibv_qp_init_attr_ex) -> Result<()> {
+    let qp = &qp.get()?.inner;
+    operations(attr).inspect(|operations| _ = qp.operations.set(*operations));
+    Ok(())
+}
+
 /// The part of `attr` that the plain struct has, which is laid out alike.
 pub(crate) fn basic_part(attr: &mut ibv_qp_init_attr_ex) -> Result<&mut ibv_qp_init_attr> {
-    let operations =
-        if attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS == 0 { 0 } else { attr.send_ops_flags };
+    let operations = operations(attr).unwrap_or(0);
     if attr.qp_type != IBV_QPT_RC {
         return unsupported(ONLY_RC);
     }
@@ -83,31 +133,23 @@ pub(crate) fn basic_part(attr: &mut ibv_qp_init_attr_ex) -> Result<&mut ibv_qp_i
             "an extended queue pair takes a protection domain and the operations of iWARP, and nothing else",
         );
     }
+    let has_immediate = operations & u64::from(IBV_QP_EX_WITH_SEND_WITH_IMM) != 0;
+    strict::check(!has_immediate, "ibv_create_qp_ex", Rule::SendWithImmediate)?;
     // SAFETY: `ibv_qp_init_attr_ex` starts with the same fields, and is longer.
-    Ok(unsafe { &mut *std::ptr::from_mut(attr).cast() })
+    Ok(unsafe { &mut *ptr::from_mut(attr).cast() })
 }
 
 pub(crate) fn destroy(handle: Handle<Qp>) -> Result<()> {
     let qp = handle.get()?;
     qp.inner.registration.leave()?;
     // The connection lingers in the background, and at exit, until the peer has all that had completed.
-    qp.inner.qp.abort();
+    qp.inner.engine().abort();
     for cq in [linked!(Cq, qp, qp_base.send_cq), linked!(Cq, qp, qp_base.recv_cq)] {
-        cq.get()?.inner.forget(qp.inner.qp.id());
+        cq.get()?.inner.forget(qp.inner.engine().id());
     }
     // SAFETY: by the C contract the program is done with it, and no event names it.
     drop(unsafe { handle.destroy() });
     Ok(())
-}
-
-/// Until the connection manager has connected it, the state is whatever the program last asked for.
-fn state(qp: &Qp) -> u32 {
-    match qp.inner.qp.state() {
-        QpState::Idle | QpState::Connecting => field!(qp, qp_base.state),
-        QpState::ReadyToSend => IBV_QPS_RTS,
-        QpState::Closing => IBV_QPS_SQD,
-        _ => IBV_QPS_ERR,
-    }
 }
 
 export! { "IBVERBS_1.1"
@@ -116,54 +158,24 @@ export! { "IBVERBS_1.1"
         unsafe { create(pd, attr.ok_or(INVALID)?) }
     }
     fn ibv_destroy_qp(qp: Handle<Qp>) as Code { destroy(qp) }
-    /// Timers, retry counts and the like mean nothing over TCP, and are accepted.
-    fn ibv_modify_qp(qp: Handle<Qp>, attr: In<'_, ibv_qp_attr>, mask: u32) as Code {
-        let (qp, attr) = (qp.get()?, attr.ok_or(INVALID)?);
-        if mask & (IBV_QP_AV | IBV_QP_DEST_QPN) != 0 {
-            return unsupported("iWARP connects only through the RDMA CM: use rdma_connect (perftest: -R, qperf: -cm1)");
-        }
-        if mask & IBV_QP_STATE != 0 {
-            match attr.qp_state {
-                IBV_QPS_ERR => qp.inner.qp.abort(),
-                IBV_QPS_SQD => qp.inner.qp.disconnect(),
-                IBV_QPS_RESET if qp.inner.qp.state() != QpState::Idle => {
-                    return unsupported("a queue pair carries one connection, and cannot be reset: create a new one");
-                }
-                wanted => require(wanted <= IBV_QPS_RTS && state(qp) <= IBV_QPS_RTS)?,
-            }
-            field!(qp, qp_base.state = attr.qp_state);
-        }
-        Ok(())
-    }
-    fn ibv_query_qp(qp: Handle<Qp>, attr: Out<'_, ibv_qp_attr>, _mask: u32, init: Out<'_, ibv_qp_init_attr>) as Code {
-        let qp = qp.get()?;
-        let (qp_state, cap) = (state(qp), qp.inner.cap);
-        field!(qp, qp_base.state = qp_state);
-        let (max_rd_atomic, max_dest_rd_atomic) = qp.inner.qp.info().map_or((0, 0), |info| (info.ord as u8, info.ird as u8));
-        put(attr, ibv_qp_attr {
-            qp_state,
-            cur_qp_state: qp_state,
-            path_mtu: IBV_MTU_4096,
-            qp_access_flags: IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC,
-            cap,
-            max_rd_atomic,
-            max_dest_rd_atomic,
-            port_num: 1,
-            ..Default::default()
-        })?;
-        let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = field!(qp, qp_base);
-        let _ = put(init, ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all: qp.inner.signals_all.into() });
-        Ok(())
+}
+
+export! { "IBVERBS_1.6"
+    fn ibv_qp_to_qp_ex(qp: Handle<Qp>) as Pointer<ibv_qp_ex> {
+        strict::check(qp.get()?.inner.operations.get().is_some(), "ibv_qp_to_qp_ex", Rule::NotExtended)?;
+        Ok(qp.face())
     }
 }
 
-export! { "IBVERBS_1.6" fn ibv_qp_to_qp_ex(qp: Handle<Qp>) as Pointer<ibv_qp_ex> { Ok(qp.face()) } }
-
 export! { table
-    fn create_qp_ex(_context: Opaque, attr: Option<&mut ibv_qp_init_attr_ex>) as Pointer<ibv_qp> {
+    fn create_qp_ex(context: *mut ibv_context, attr: Option<&mut ibv_qp_init_attr_ex>) as Pointer<ibv_qp> {
         let attr = attr.ok_or(INVALID)?;
-        let pd = if attr.comp_mask & IBV_QP_INIT_ATTR_PD == 0 { std::ptr::null_mut() } else { attr.pd };
-        // SAFETY: by the C contract the domain and the queues are alive.
-        unsafe { create(Handle::from_face(pd), basic_part(attr)?) }
+        // SAFETY: by the C contract the domain is alive.
+        let pd = if attr.comp_mask & IBV_QP_INIT_ATTR_PD == 0 { Handle::NULL } else { unsafe { Handle::<Pd>::from_face(attr.pd) } };
+        let basic = basic_part(attr)?;
+        strict::check(field!(pd.get()?, context) == context, "ibv_create_qp_ex", Rule::ForeignContext)?;
+        // SAFETY: by the C contract the queues are alive, and so is what has just been made.
+        let qp = unsafe { Handle::from_face(create(pd, basic)?) };
+        extend(qp, attr).map(|()| qp.face())
     }
 }

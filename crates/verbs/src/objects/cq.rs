@@ -7,6 +7,7 @@ use std::task::Waker;
 use rnic_sim::{Cause, Completion, CompletionKind, CompletionQueue, Error};
 
 use super::context::Registration;
+use super::ledger;
 use super::users::Users;
 use crate::abi::*;
 use crate::channel::{Channel, Source};
@@ -38,6 +39,7 @@ impl CqState {
             spinner.after_poll(self.cq.poll_into(taken, out.len()));
         }
         let count = taken.len().min(out.len());
+        ledger::settle(&taken[..count]);
         out.iter_mut()
             .zip(taken.drain(..count))
             .for_each(|(out, completion)| _ = out.write(translate(&completion)));

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use rnic_sim::{Buffer, MemoryRegion, MemoryWindow, ProtectionDomain};
+use rnic_sim::{MemoryRegion, MemoryWindow, ProtectionDomain};
 
 use super::context::ContextHandle;
 use super::users::Users;
 use crate::abi::*;
-use crate::ffi::{INVALID, Object, Result, hint, lock};
+use crate::ffi::{INVALID, Object, Result};
 
 pub(crate) type Pd = Object<ibv_pd, PdState>;
 pub(crate) type Mr = Object<ibv_mr, MrState>;
@@ -44,29 +44,3 @@ impl Region {
 /// A domain's regions by their local key.
 #[derive(Clone, Default)]
 pub(crate) struct Keys(pub(crate) Arc<Mutex<BTreeMap<u32, Arc<Region>>>>);
-
-impl Keys {
-    /// The memory that a scatter/gather list names. An empty entry needs no key.
-    #[inline]
-    pub(crate) fn buffer(&self, list: &[ibv_sge], written: bool) -> Result<Buffer> {
-        let regions = lock(&self.0);
-        let part = |entry: &ibv_sge| -> Result<Buffer> {
-            if entry.length == 0 {
-                return Ok(Buffer::empty());
-            }
-            let region = regions
-                .get(&entry.lkey)
-                .filter(|region| !written || region.access & IBV_ACCESS_LOCAL_WRITE != 0);
-            let region = region.ok_or(INVALID)?;
-            Ok(region.region.slice(region.range(entry.addr, entry.length.into())?)?)
-        };
-        let buffer = match list {
-            [] => Ok(Buffer::empty()),
-            [only] => part(only),
-            _ => list.iter().map(part).collect::<Result<Vec<_>>>().map(Buffer::list),
-        };
-        buffer.inspect_err(|_| {
-            hint("a work request names memory that its lkey does not cover, or may not write")
-        })
-    }
-}

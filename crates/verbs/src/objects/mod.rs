@@ -2,6 +2,7 @@
 
 pub(crate) mod context;
 pub(crate) mod cq;
+pub(crate) mod ledger;
 pub(crate) mod memory;
 pub(crate) mod qp;
 pub(crate) mod srq;

@@ -1,26 +1,50 @@
 //! Queue pairs.
 
-use std::sync::{Arc, Mutex};
+use std::borrow::Cow;
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Mutex, OnceLock};
 
-use rnic_sim::{Buffer, QueuePair, SendRequest};
+use rnic_sim::{Buffer, QpBuilder, QueuePair, SendRequest};
 
 use super::context::Registration;
+use super::ledger::{Ledger, Usage};
 use super::memory::Keys;
 use super::users::Users;
 use crate::abi::*;
-use crate::ffi::{Errno, Object};
+use crate::ffi::{Errno, Object, lock};
 
 pub(crate) type Qp = Object<ibv_qp_ex, QpInner>;
 
 pub(crate) struct QpInner {
-    pub(crate) qp: Arc<QueuePair>,
+    /// The device's queue pair. It carries one connection, so each reset builds a replacement from `recipe`.
+    pub(crate) original: Arc<QueuePair>,
+    pub(crate) replacement: OnceLock<Mutex<Arc<QueuePair>>>,
+    pub(crate) recipe: QpBuilder,
     pub(crate) keys: Keys,
     pub(crate) cap: ibv_qp_cap,
+    /// The inline bytes that the program may count on: what it asked for, until it queries what it was granted.
+    pub(crate) known_inline: AtomicU32,
     pub(crate) signals_all: bool,
+    /// What `ibv_modify_qp` has set. Over TCP these attributes have no effect.
+    pub(crate) attr: Mutex<ibv_qp_attr>,
+    /// The `send_ops_flags` of an extended queue pair. Each opcode is the number of its bit.
+    pub(crate) operations: OnceLock<u64>,
+    /// Only `--strict` keeps one.
+    pub(crate) ledger: Option<Ledger>,
     /// What `ibv_wr_*` has built so far.
     pub(crate) batch: Mutex<Batch>,
     pub(crate) registration: Registration,
     pub(crate) _parents: Vec<Users>,
+}
+
+impl QpInner {
+    /// The device's queue pair. Until there is a reset, getting it takes no lock.
+    #[inline]
+    pub(crate) fn engine(&self) -> Cow<'_, Arc<QueuePair>> {
+        self.replacement
+            .get()
+            .map_or(Cow::Borrowed(&self.original), |latest| Cow::Owned(lock(latest).clone()))
+    }
 }
 
 /// The requests between `ibv_wr_start` and `ibv_wr_complete`.
@@ -30,6 +54,8 @@ pub(crate) struct Batch {
     /// The last request, which may still be given its data.
     pub(crate) open: Option<(ibv_send_wr, Buffer)>,
     pub(crate) error: Option<Errno>,
+    /// Under `--strict`, what the ledger is to be told of each request.
+    pub(crate) usages: Vec<Usage>,
 }
 
 // SAFETY: the pointers in `open` are followed only by the thread that holds the queue pair's mutex.

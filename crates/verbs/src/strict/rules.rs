@@ -9,10 +9,9 @@ macro_rules! rules {
             $(#[doc = $breach] $rule,)*
         }
 
-        // Each rule has one bit in the word that remembers what has been reported.
-        const _: () = assert!([$(Rule::$rule),*].len() <= u64::BITS as usize);
-
         impl Rule {
+            pub(super) const COUNT: usize = [$($name),*].len();
+
             /// The rule's name, what breaks it, and what an adapter does then.
             pub(super) fn words(self) -> (&'static str, &'static str, &'static str) {
                 match self {
@@ -57,9 +56,9 @@ rules! {
         "the call fails with EOPNOTSUPP";
     BadQpAttribute "bad-qp-attribute" Some(EINVAL),
         "the mask has an undefined bit, or names an attribute that is out of range",
-        "the call fails with EINVAL";
-    BadTransition "bad-transition" Some(EINVAL),
-        "a queue pair cannot go from its state to the one that is asked for",
+        "the call fails";
+    ReadyWithoutCm "ready-without-cm" Some(EINVAL),
+        "only the RDMA CM can take an iWARP queue pair to IBV_QPS_RTS",
         "the call fails with EINVAL";
     ForeignContext "foreign-context" Some(EINVAL),
         "the objects belong to different contexts",
@@ -88,4 +87,19 @@ rules! {
     StillInUse "still-in-use" Some(EBUSY),
         "the object is freed before others that use it",
         "the others are left with a dangling pointer";
+    BufferChanged "buffer-changed" None,
+        "a request's buffer was changed before its completion was polled",
+        "the peer may get the old bytes, the new ones or a mixture";
+    BufferDeregistered "buffer-deregistered" None,
+        "a request's buffer was deregistered before its completion was polled",
+        "the request may fail, depending on timing";
+    BufferUnmapped "buffer-unmapped" None,
+        "registered memory was unmapped while a request or a peer still used it",
+        "the adapter goes on using the old pages, unseen by the program";
+    ObjectsLeft "objects-left" None,
+        "objects were never destroyed",
+        "the kernel frees them without a word";
+    EventsLeft "events-left" None,
+        "events were never acknowledged",
+        "destroying their objects would hang";
 }

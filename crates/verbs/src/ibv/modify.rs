@@ -1,0 +1,138 @@
+//! The state and the attributes of a queue pair.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use rnic_sim::QpState;
+
+use crate::abi::*;
+use crate::ffi::{Errno, Handle, INVALID, In, Out, Result, lock, put, require, unsupported};
+use crate::objects::cq::Cq;
+use crate::objects::qp::Qp;
+use crate::process::process;
+use crate::strict::{self, Rule};
+
+const CALL: &str = "ibv_modify_qp";
+const DEFINED_BITS: u32 = ((IBV_QP_DEST_QPN << 1) - 1) | IBV_QP_RATE_LIMIT;
+
+/// Until the connection manager has connected it, the state is whatever the program last asked for.
+fn state(qp: &Qp) -> u32 {
+    match qp.inner.engine().state() {
+        QpState::Idle | QpState::Connecting => field!(qp, qp_base.state),
+        QpState::ReadyToSend => IBV_QPS_RTS,
+        QpState::Closing => IBV_QPS_SQD,
+        _ => IBV_QPS_ERR,
+    }
+}
+
+fn check_ranges(qp: &Qp, attr: &ibv_qp_attr, mask: u32) -> Result<()> {
+    strict::check(mask & !DEFINED_BITS == 0, CALL, Rule::BadQpAttribute)
+        .map_err(|_| Errno(libc::EOPNOTSUPP))?;
+    let sizes = |cap: ibv_qp_cap| {
+        [cap.max_send_wr, cap.max_recv_wr, cap.max_send_sge, cap.max_recv_sge, cap.max_inline_data]
+    };
+    let is_no_larger =
+        sizes(attr.cap).into_iter().zip(sizes(qp.inner.cap)).all(|(wanted, had)| wanted <= had);
+    let ranges = [
+        (IBV_QP_PORT, attr.port_num == 1),
+        (IBV_QP_PKEY_INDEX, attr.pkey_index == 0),
+        (IBV_QP_CAP, is_no_larger),
+    ];
+    let all_hold = ranges.into_iter().all(|(bit, holds)| mask & bit == 0 || holds);
+    Ok(strict::check(all_hold, CALL, Rule::BadQpAttribute)?)
+}
+
+fn enter_state(qp: &Qp, wanted: u32) -> Result<()> {
+    let engine = qp.inner.engine();
+    match wanted {
+        IBV_QPS_ERR => engine.abort(),
+        IBV_QPS_SQD => engine.disconnect(),
+        IBV_QPS_RESET => reset(qp)?,
+        // Programs written for InfiniBand walk a connected queue pair through these states, to no effect.
+        _ => {
+            require(wanted <= IBV_QPS_RTS && state(qp) <= IBV_QPS_RTS)?;
+            strict::check(
+                wanted != IBV_QPS_RTS || engine.state() != QpState::Idle,
+                CALL,
+                Rule::ReadyWithoutCm,
+            )?;
+        }
+    }
+    field!(qp, qp_base.state = wanted);
+    Ok(())
+}
+
+/// Ends any connection, and drops the requests and the completions. The queue pair keeps its number.
+fn reset(qp: &Qp) -> Result<()> {
+    let (old, new) = (qp.inner.engine().into_owned(), Arc::new(qp.inner.recipe.build()?));
+    if let Some(entry) = lock(&process()?.objects).get_mut(&field!(qp, qp_base.qp_num)) {
+        entry.qp = Arc::downgrade(&new);
+    }
+    qp.inner.ledger.iter().for_each(|ledger| ledger.restart(&new));
+    *lock(qp.inner.replacement.get_or_init(|| Mutex::new(new.clone()))) = new.clone();
+    *lock(&qp.inner.attr) = ibv_qp_attr::default();
+    old.abort();
+    for cq in [linked!(Cq, qp, qp_base.send_cq), linked!(Cq, qp, qp_base.recv_cq)] {
+        cq.get()?.inner.forget(old.id());
+    }
+    Ok(())
+}
+
+/// Keeps the attributes that mean nothing over TCP, so that they read back.
+fn remember(kept: &mut ibv_qp_attr, given: &ibv_qp_attr, mask: u32) {
+    macro_rules! copy {
+        ($($bit:ident $field:ident),*) => { $(if mask & $bit != 0 { kept.$field = given.$field; })* };
+    }
+    copy!(
+        IBV_QP_PATH_MTU path_mtu, IBV_QP_TIMEOUT timeout, IBV_QP_RETRY_CNT retry_cnt, IBV_QP_RNR_RETRY rnr_retry,
+        IBV_QP_RQ_PSN rq_psn, IBV_QP_SQ_PSN sq_psn, IBV_QP_MIN_RNR_TIMER min_rnr_timer,
+        IBV_QP_MAX_QP_RD_ATOMIC max_rd_atomic, IBV_QP_MAX_DEST_RD_ATOMIC max_dest_rd_atomic
+    );
+}
+
+fn describe(qp: &Qp) -> ibv_qp_attr {
+    let (kept, qp_state) = (*lock(&qp.inner.attr), state(qp));
+    let negotiated =
+        qp.inner.engine().info().map(|info| [info.ord, info.ird].map(|depth| depth.min(255) as u8));
+    let [max_rd_atomic, max_dest_rd_atomic] =
+        negotiated.unwrap_or([kept.max_rd_atomic, kept.max_dest_rd_atomic]);
+    ibv_qp_attr {
+        qp_state,
+        cur_qp_state: qp_state,
+        path_mtu: if kept.path_mtu == 0 { IBV_MTU_4096 } else { kept.path_mtu },
+        qp_access_flags: IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC,
+        cap: qp.inner.cap,
+        max_rd_atomic,
+        max_dest_rd_atomic,
+        port_num: 1,
+        ..kept
+    }
+}
+
+export! { "IBVERBS_1.1"
+    /// A call that fails changes nothing.
+    fn ibv_modify_qp(qp: Handle<Qp>, attr: In<'_, ibv_qp_attr>, mask: u32) as Code {
+        let (qp, attr) = (qp.get()?, attr.ok_or(INVALID)?);
+        if mask & (IBV_QP_AV | IBV_QP_DEST_QPN) != 0 {
+            return unsupported("iWARP connects only through the RDMA CM: use rdma_connect (perftest: -R, qperf: -cm1)");
+        }
+        check_ranges(qp, attr, mask)?;
+        if mask & IBV_QP_STATE != 0 {
+            enter_state(qp, attr.qp_state)?;
+        }
+        remember(&mut lock(&qp.inner.attr), attr, mask);
+        Ok(())
+    }
+    fn ibv_query_qp(qp: Handle<Qp>, attr: Out<'_, ibv_qp_attr>, mask: u32, init: Out<'_, ibv_qp_init_attr>) as Code {
+        let qp = qp.get()?;
+        let (now, cap) = (describe(qp), qp.inner.cap);
+        put(attr, now)?;
+        if mask & IBV_QP_STATE != 0 {
+            field!(qp, qp_base.state = now.qp_state);
+        }
+        qp.inner.known_inline.store(cap.max_inline_data, Relaxed);
+        let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = field!(qp, qp_base);
+        let _ = put(init, ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all: qp.inner.signals_all.into() });
+        Ok(())
+    }
+}

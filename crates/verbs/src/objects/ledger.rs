@@ -1,0 +1,167 @@
+//! Under `--strict`, watches each request's buffer from the post until the program polls its completion.
+//!
+//! The device is often done with a buffer before the post returns, so a program that reuses the buffer too early
+//! would never notice. An adapter reads it later.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use rnic_sim::{Completion, CompletionKind, QueuePair};
+
+use super::memory::{Keys, Region};
+use crate::abi::ibv_sge;
+use crate::ffi::lock;
+use crate::strict::{self, Rule};
+
+/// Every ledger, by the number of its queue pair.
+static LEDGERS: Mutex<BTreeMap<u32, Arc<Mutex<Book>>>> = Mutex::new(BTreeMap::new());
+
+/// How one request of a send queue uses memory.
+pub(crate) struct Usage {
+    parts: Vec<(Weak<Region>, Range<usize>)>,
+    is_signaled: bool,
+    /// The device writes to the parts, for a Read or an atomic.
+    is_sink: bool,
+}
+
+impl Usage {
+    pub(crate) fn new(keys: &Keys, list: &[ibv_sge], is_signaled: bool, is_sink: bool) -> Self {
+        let regions = lock(&keys.0);
+        let part = |entry: &ibv_sge| {
+            let region = regions.get(&entry.lkey).filter(|_| entry.length > 0)?;
+            Some((Arc::downgrade(region), region.range(entry.addr, entry.length.into()).ok()?))
+        };
+        Self { parts: list.iter().filter_map(part).collect(), is_signaled, is_sink }
+    }
+
+    /// A checksum of the bytes, if they can all be read. The region's probe reports those that are unmapped.
+    fn checksum(&self) -> Option<u32> {
+        let (mut sum, mut step) = (0, [0; 16 * 1024]);
+        for (region, range) in &self.parts {
+            let region = region.upgrade()?;
+            for at in range.clone().step_by(step.len()) {
+                let len = step.len().min(range.end - at);
+                region.region.read(at, &mut step[..len]).ok()?;
+                sum = iwarp_crc::append(sum, &step[..len]);
+            }
+        }
+        Some(sum)
+    }
+}
+
+struct Entry {
+    usage: Usage,
+    /// None if the device itself may change the bytes.
+    checksum: Option<u32>,
+    /// The book's [`inflow`](Book::inflow) before the post.
+    inflow: u64,
+}
+
+#[derive(Default)]
+struct Book {
+    engine: Weak<QueuePair>,
+    entries: VecDeque<Entry>,
+    sinks_posted: u64,
+    sinks_settled: u64,
+}
+
+impl Book {
+    /// Grows with all that lets the peer's bytes in. Those may land in a buffer that is watched, or tell the program
+    /// that its request has arrived, so no entry is judged once this has changed.
+    fn inflow(&self) -> u64 {
+        let received = self.engine.upgrade().map(|engine| engine.counters().received).unwrap_or_default();
+        received.sends + received.writes + self.sinks_posted
+    }
+
+    /// The program has polled the completion of the oldest signalled request.
+    fn settle(&mut self, has_succeeded: bool) {
+        let inflow = self.inflow();
+        while let Some(entry) = self.entries.pop_front() {
+            self.sinks_settled += u64::from(entry.usage.is_sink);
+            if has_succeeded && entry.inflow == inflow {
+                entry.judge();
+            }
+            if has_succeeded && entry.usage.is_signaled {
+                break;
+            }
+        }
+    }
+}
+
+impl Entry {
+    fn judge(&self) {
+        if self.usage.parts.iter().any(|(region, _)| region.strong_count() == 0) {
+            strict::report("ibv_dereg_mr", Rule::BufferDeregistered);
+        } else if self.checksum.is_some_and(|before| self.usage.checksum().is_some_and(|now| now != before)) {
+            strict::report("ibv_post_send", Rule::BufferChanged);
+        }
+    }
+}
+
+/// The requests of one send queue whose completions the program has yet to see.
+pub(crate) struct Ledger {
+    number: u32,
+    book: Arc<Mutex<Book>>,
+}
+
+impl Ledger {
+    pub(crate) fn new(engine: &Arc<QueuePair>) -> Self {
+        let ledger = Self { number: engine.id() as u32, book: Arc::default() };
+        ledger.restart(engine);
+        lock(&LEDGERS).insert(ledger.number, ledger.book.clone());
+        ledger
+    }
+
+    /// Forgets all requests, and follows this queue pair from now on.
+    pub(crate) fn restart(&self, engine: &Arc<QueuePair>) {
+        *lock(&self.book) = Book { engine: Arc::downgrade(engine), ..Book::default() };
+    }
+
+    /// Call it before posting. The page keeps other posters, and the poller, out until the requests are entered.
+    pub(crate) fn open(&self) -> Page<'_> {
+        let book = lock(&self.book);
+        Page { inflow: book.inflow(), book }
+    }
+}
+
+impl Drop for Ledger {
+    fn drop(&mut self) {
+        lock(&LEDGERS).remove(&self.number);
+    }
+}
+
+pub(crate) struct Page<'a> {
+    book: MutexGuard<'a, Book>,
+    inflow: u64,
+}
+
+impl Page<'_> {
+    pub(crate) fn enter(self, posted: impl Iterator<Item = Usage>) {
+        let Self { mut book, mut inflow } = self;
+        for usage in posted {
+            book.sinks_posted += u64::from(usage.is_sink);
+            inflow += u64::from(usage.is_sink);
+            let checksum = (book.sinks_posted == book.sinks_settled).then(|| usage.checksum()).flatten();
+            book.entries.push_back(Entry { usage, checksum, inflow });
+        }
+    }
+}
+
+/// Judges the buffers that these completions give back to the program.
+///
+/// A request that was never entered, such as `ibv_bind_mw`, only has later ones judged early.
+#[inline]
+pub(crate) fn settle(completions: &[Completion]) {
+    if !completions.is_empty() && strict::is_on() {
+        completions.iter().for_each(settle_one);
+    }
+}
+
+#[cold]
+fn settle_one(completion: &Completion) {
+    if !matches!(completion.kind, CompletionKind::Recv | CompletionKind::RecvImmediate) {
+        let book = lock(&LEDGERS).get(&(completion.qp as u32)).cloned();
+        book.inspect(|book| lock(book).settle(completion.result.is_ok()));
+    }
+}
