@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 /* Where a case runs: under `iwarp run`, under `iwarp run --strict`, and on siw. A case that leaves out SIW says why. */
-enum side { OURS = 1, STRICT = 2, SIW = 4, BOTH = OURS | SIW };
+enum side { OURS = 1, STRICT = 2, SIW = 4, BOTH = OURS | SIW, EVERYWHERE = BOTH | STRICT };
 
 void add_case(const char *file, const char *name, int sides, void (*run)(void));
 
@@ -64,6 +64,8 @@ void equip(struct end *end);
 void join(void);
 /* `begin`, then `join`. */
 void connected(void);
+/* The same, with a client that posts these operations through the ibv_wr_ calls. */
+struct ibv_qp_ex *connected_with(uint64_t send_ops_flags);
 
 /* The first `len` bytes of an end's memory. */
 struct ibv_sge span(struct end *end, uint32_t len);

@@ -83,6 +83,17 @@ void connected(void)
 	join();
 }
 
+struct ibv_qp_ex *connected_with(uint64_t send_ops_flags)
+{
+	begin();
+	CHECK(client.cq = ibv_create_cq(client.id->verbs, 128, NULL, NULL, 0));
+	struct ibv_qp_init_attr_ex attr = { .send_cq = client.cq, .recv_cq = client.cq, .cap = caps, .qp_type = IBV_QPT_RC,
+					    .comp_mask = IBV_QP_INIT_ATTR_SEND_OPS_FLAGS, .send_ops_flags = send_ops_flags };
+	CHECK(!rdma_create_qp_ex(client.id, &attr));
+	join();
+	return ibv_qp_to_qp_ex(client.id->qp);
+}
+
 struct ibv_sge span(struct end *end, uint32_t len)
 {
 	return (struct ibv_sge){ (uintptr_t)end->bytes, len, end->mr->lkey };

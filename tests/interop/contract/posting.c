@@ -1,8 +1,6 @@
 /* ibv_post_send, ibv_post_recv, ibv_post_srq_recv and the ibv_wr_ calls. */
 #include "contract.h"
 
-enum { EVERYWHERE = BOTH | STRICT };
-
 static struct ibv_send_wr write_of(uint64_t id, struct ibv_sge *part, int flags)
 {
 	return (struct ibv_send_wr){ .wr_id = id, .sg_list = part, .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE,

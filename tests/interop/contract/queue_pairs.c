@@ -1,8 +1,6 @@
 /* Making, changing, querying and resetting queue pairs. */
 #include "contract.h"
 
-enum { EVERYWHERE = BOTH | STRICT };
-
 static struct ibv_pd *pd;
 
 /* Opens the device, and describes a queue pair for `pd`. */
