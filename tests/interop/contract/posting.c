@@ -105,7 +105,9 @@ CASE(a_list_stops_at_its_first_bad_request, EVERYWHERE)
 	struct ibv_send_wr before = write_of(1, &part, IBV_SEND_SIGNALED), *bad;
 	before.next = &wrong;
 	wrong.next = &after;
-	CHECK(ibv_post_send(client.id->qp, &before, &bad) && bad == &wrong);
+	/* siw's library forgets the error once it has posted an earlier request. */
+	EQUAL(ibv_post_send(client.id->qp, &before, &bad), side == SIW ? 0 : EINVAL);
+	CHECK(bad == &wrong);
 	expect(&client, 1, IBV_WC_SUCCESS);
 	round_trip();
 }
@@ -132,7 +134,7 @@ CASE(a_full_send_queue_names_the_first_request_left_out, EVERYWHERE)
 		list[i] = write_of(i, &part, IBV_SEND_SIGNALED);
 		list[i].next = i < 17 ? &list[i + 1] : NULL;
 	}
-	EQUAL(abs(ibv_post_send(client.id->qp, list, &bad)), ENOMEM);
+	EQUAL(ibv_post_send(client.id->qp, list, &bad), side == SIW ? 0 : ENOMEM);
 	EQUAL(bad - list, 16);
 	for (int i = 0; i < 16; i++)
 		expect(&client, i, IBV_WC_SUCCESS);
@@ -212,7 +214,7 @@ CASE(an_atomic_with_a_bad_key_completes_with_an_error, OURS)
 static void fails_at_the_send(void)
 {
 	CHECK(!post(&client, IBV_WR_SEND, 0, span(&client, 8)));
-	expect(&server, 0, IBV_WC_LOC_PROT_ERR);
+	expect(&server, 0, side == SIW ? IBV_WC_GENERAL_ERR : IBV_WC_LOC_PROT_ERR);
 	await(client.events, RDMA_CM_EVENT_DISCONNECTED);
 }
 

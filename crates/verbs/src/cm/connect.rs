@@ -214,7 +214,8 @@ export! { "RDMACM_1.2"
     fn rdma_init_qp_attr(_id: Opaque, attr: Option<&mut ibv_qp_attr>, mask: Out<'_, u32>) as Status {
         let attr = attr.ok_or(INVALID)?;
         (attr.qp_access_flags, attr.port_num) = (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE, 1);
-        put(mask, IBV_QP_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_PORT)
+        // On iWARP the connection itself makes a queue pair ready to send.
+        put(mask, if attr.qp_state == IBV_QPS_RTS { 0 } else { IBV_QP_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_PORT })
     }
 }
 
