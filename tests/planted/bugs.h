@@ -1,5 +1,5 @@
 /*
- * The bugs that server.c can have, each with how the name of its finding must start.
+ * The bugs that server.c can have, each with how the name of its finding may start.
  * SPDX-License-Identifier: MIT OR Apache-2.0
  */
 #ifndef BUGS_H
@@ -22,7 +22,7 @@
 	X(EMPTY_STAG_ZERO, "empty-stag-zero", "refused-legal", "an empty operation on STag 0 is refused") \
 	X(EMPTY_SEND, "empty-send", "refused-legal", "an empty Send segment is refused") \
 	X(SOLICITED, "solicited", "refused-legal", "a solicited Send is taken to invalidate") \
-	X(SWAPPED_DEPTHS, "swapped-depths", "malformed-ord-above-ird", "IRD and ORD are swapped") \
+	X(SWAPPED_DEPTHS, "swapped-depths", "malformed-ord-above-ird or refused-legal", "IRD and ORD are swapped") \
 	X(DROPPED_PEER_TO_PEER, "dropped-peer-to-peer", "malformed-peer-to-peer-echo", "the Reply drops flag A") \
 	X(WRONG_CODE, "wrong-code", "wrong-terminate-write", "a Write out of bounds is called an invalid STag") \
 	X(SPLIT_LENGTH, "split-length", "silent-connection", "it hangs if TCP cuts the length field") \

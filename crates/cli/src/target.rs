@@ -2,14 +2,11 @@
 
 use std::io::ErrorKind;
 use std::net::TcpListener;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use iwarp_harness::Target;
 use iwarp_harness::check::Untestable;
-use signal_hook::consts::SIGINT;
 
 use crate::wire::{self, Capture, Startup};
 
@@ -33,14 +30,6 @@ pub(crate) struct Args {
     recovery: Duration,
     #[command(flatten)]
     pub(crate) startup: Startup,
-}
-
-/// From now on Ctrl-C makes the result true, so that a run can stop and report. A second one kills.
-pub(crate) fn catch_interrupt() -> Result<impl Fn() -> bool> {
-    let interrupted = Arc::new(AtomicBool::new(false));
-    signal_hook::flag::register_conditional_default(SIGINT, interrupted.clone())?;
-    signal_hook::flag::register(SIGINT, interrupted.clone())?;
-    Ok(move || interrupted.load(Relaxed))
 }
 
 impl Args {

@@ -61,6 +61,8 @@ fn assert_lawful(choice: Flaw, witnesses: &[(&str, Seen, &str)]) {
     let outcomes = outcomes.into_inner().unwrap();
     let accused: Vec<_> = outcomes.iter().filter(|(_, outcome)| seen(outcome) == Seen::FailMust).collect();
     assert!(accused.is_empty(), "{accused:#?}");
+    let breaks_a_should = outcomes.iter().any(|(_, outcome)| seen(outcome) == Seen::FailShould);
+    crate::agreement::assert_fuzz_finds_no_more(address, choice, breaks_a_should);
     for (id, verdict, last) in witnesses {
         let (_, outcome) = outcomes.iter().find(|(known, _)| known == id).expect(id);
         assert!(

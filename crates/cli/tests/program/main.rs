@@ -1,5 +1,6 @@
 //! The `iwarp` program, as its users run it.
 
+mod agreement;
 mod check;
 mod commands;
 mod decode;
@@ -7,6 +8,7 @@ mod flaws;
 mod fuzz;
 mod interrupts;
 mod lawful;
+mod planted;
 mod proxy;
 mod relay;
 mod reports;

@@ -93,9 +93,3 @@ impl FarEnd {
         session.start(&self.target.config).and_then(|_| session.ping()).map_err(untestable)
     }
 }
-
-/// A plain round of rping on a fresh connection.
-pub(crate) fn ping(target: &Target) -> Result<(), Untestable> {
-    let mut session = Session::new(target.open()?);
-    session.start(&target.config).and_then(|_| session.ping()).map_err(Untestable::Ping)
-}

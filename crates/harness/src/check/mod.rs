@@ -20,7 +20,6 @@ pub use iwarp_capture::Level;
 
 pub use self::case::{Case, Outcome, Verdict};
 pub use self::far_end::Untestable;
-pub(crate) use self::far_end::ping;
 pub use self::report::{Baseline, BaselineError, Entry, Report, Totals};
 pub use self::runner::Runner;
 pub use self::trial::{Connection, Stop, Trial};

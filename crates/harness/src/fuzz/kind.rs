@@ -1,13 +1,13 @@
 //! The kinds of case that a run can leave out.
 
-use super::script::{Base, Script, Step};
+use super::script::{Connection, Recipe, Script, Step};
 use crate::{Field, Opcode};
 
 /// Something that a case may do. Plain pings, and the empty Read that ends a case, are of no kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Kind {
-    /// A changed MPA Request or Reply.
+    /// A changed MPA Request or Reply, or a Read depth of 0.
     Startup,
     /// A changed CRC, marker, pad or length field.
     Framing,
@@ -27,6 +27,8 @@ pub enum Kind {
     Atomic,
     /// A Terminate.
     Terminate,
+    /// A close or a reset right behind other frames.
+    Teardown,
 }
 
 impl Kind {
@@ -42,6 +44,7 @@ impl Kind {
         Self::Immediate,
         Self::Atomic,
         Self::Terminate,
+        Self::Teardown,
     ];
 
     /// Its name on the command line.
@@ -57,6 +60,7 @@ impl Kind {
             Self::Immediate => "immediate",
             Self::Atomic => "atomic",
             Self::Terminate => "terminate",
+            Self::Teardown => "teardown",
         }
     }
 
@@ -78,27 +82,34 @@ impl Script {
     /// The script without its parts of these kinds.
     #[must_use]
     pub fn without(mut self, kinds: &[Kind]) -> Self {
-        self.startup.retain(|_| !kinds.contains(&Kind::Startup));
-        self.steps.retain(|step| !kinds_of(step).any(|kind| kinds.contains(&kind)));
+        self.connections.iter_mut().for_each(|connection| connection.leave_out(kinds));
         self
     }
 }
 
+impl Connection {
+    pub(super) fn leave_out(&mut self, kinds: &[Kind]) {
+        if kinds.contains(&Kind::Startup) {
+            self.startup.clear();
+            (self.ird, self.ord) = (self.ird.max(1), self.ord.map(|ord| ord.max(1)));
+        }
+        self.steps.retain(|step| match step {
+            Step::Frame(recipe) => !kinds_of(recipe).any(|kind| kinds.contains(&kind)),
+            Step::Close | Step::Reset => !kinds.contains(&Kind::Teardown),
+            _ => true,
+        });
+    }
+}
+
 /// A frame whose opcode was changed is of both kinds.
-fn kinds_of(step: &Step) -> impl Iterator<Item = Kind> {
-    let own = match step.base {
-        Base::Message => Kind::Send,
-        Base::EmptyWrite | Base::Write => Kind::Write,
-        Base::EmptyRead | Base::Read => Kind::Read,
-        Base::Response => Kind::ReadResponse,
-        Base::Invalidate => Kind::Invalidate,
-        Base::Immediate => Kind::Immediate,
-        Base::Atomic => Kind::Atomic,
-        Base::Terminate => Kind::Terminate,
-    };
-    let changed = step.changes.iter().filter_map(|(field, value)| match field {
-        Field::Opcode => Opcode::from_control(*value as u8).map(Kind::of),
+fn kinds_of(recipe: &Recipe) -> impl Iterator<Item = Kind> {
+    let own = recipe.base.opcode();
+    let changed = recipe.changes.iter().filter_map(move |(field, value)| match field {
+        Field::Opcode => {
+            let from = if value.anchor.is_some() { own as u8 } else { 0 };
+            Opcode::from_control(from.wrapping_add(value.number as u8)).map(Kind::of)
+        }
         _ => field.bits().is_none().then_some(Kind::Framing),
     });
-    changed.chain([own])
+    changed.chain([Kind::of(own)])
 }

@@ -1,70 +1,118 @@
-//! Runs one script, and judges what comes back.
+//! Makes one connection of a script: its startup, its steps, and the record of both.
 
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
-use iwarp_capture::Writer;
-use iwarp_mpa::{Decoder, StartupError};
+use iwarp_capture::{Level, Writer};
+use iwarp_mpa::{Enhanced, StartupError};
+use iwarp_rdmap::Queue;
 
-use super::model::{Demand, Model};
-use super::script::{Base, Script, Step};
-use super::{Fault, Finding, Run};
-use crate::expect::NOWHERE;
-use crate::rping::{self, Session};
-use crate::{
-    Atomic, Cause, Config, Event, Field, Frame, Mismatch, Opcode, RemoteAddress, Role, Split, Stag,
-    StartupField, StartupFrame, Target, Terminate,
-};
+use super::demand::Verdict;
+use super::exchange::Exchange;
+use super::memory::Memory;
+use super::model::Model;
+use super::outcome::{Fault, Finding, Run};
+use super::script::Connection;
+use super::service::{Profile, Service};
+use crate::check::agent::Agent;
+use crate::{Config, Event, Mismatch, Peer, Role, StartupField, StartupFrame, Target};
 
 const MAX_CAPTURE: usize = 16 << 20;
-const UNKNOWN: RemoteAddress = RemoteAddress::new(Stag(0x7ead_be01), 0x4000);
-/// The sink of the Read that asks whether the far end is still there.
-const PROBE: RemoteAddress = RemoteAddress::new(Stag(0x9e0b_e5a7), 0x7000);
+const TURNED_DOWN: &str = "settings that the far end turns down";
 /// Rules that judge the far end's frames by ours, and so mean little once ours are wrong.
-const RELATIVE: [&str; 8] = [
-    "read-response",
-    "read-byte-order",
-    "read-depth",
-    "atomic-response",
-    "enhanced-mismatch",
-    "peer-to-peer-echo",
-    "depth-echo",
-    "ord-above-ird",
-];
+const RELATIVE: [&str; 5] =
+    ["read-response", "read-byte-order", "read-depth", "atomic-response", "offset-wrap"];
+/// The same for its startup frame.
+const RELATIVE_AT_STARTUP: [&str; 4] =
+    ["enhanced-mismatch", "peer-to-peer-echo", "depth-echo", "ord-above-ird"];
 
-pub(super) fn run(target: &Target, script: &Script) -> Run {
-    let capture = InMemory::default();
-    let opened =
-        target.open().and_then(|mut peer| peer.record(&Writer::new(capture.clone())?).map(|()| peer));
-    let Ok(peer) = opened else { return Run { finding: None, transcript: Vec::new(), capture: Vec::new() } };
-    let mut config = target.config.clone();
-    (config.revision, config.crc, config.markers, config.ird) =
-        (script.revision, script.crc, script.markers, script.ird);
-    config.rtr = script.rtr.into_iter().collect();
-    let mut session = Session::new(peer);
-    let (finding, ours_were_right) = match script.startup[..] {
-        [] => match prepare(&mut session, script, &config) {
-            Ok(state) => play(&mut session, script, &state),
-            Err(mismatch) => (unprepared(&mismatch), true),
-        },
-        _ => (startup(&mut session, script, &config), false),
-    };
-    let broken =
-        session.violations().iter().find(|violation| ours_were_right || !RELATIVE.contains(&violation.id));
-    let malformed = broken.map(|violation| found(Fault::Malformed, violation.id, violation));
-    // What it did comes first: a peer with a flaw in every Terminate would otherwise show nothing else.
-    let finding = match finding {
-        Some(finding) if finding.fault != Fault::Malformed => Some(finding),
-        other => malformed.or(other),
-    };
-    // A reset leaves no port in TIME-WAIT.
-    session.reset_on_drop();
-    let transcript = session.transcript().to_vec();
-    drop(session);
-    Run { finding, transcript, capture: std::mem::take(&mut capture.bytes()) }
+/// How long to wait for the far end.
+#[derive(Clone, Copy)]
+pub(super) struct Pace {
+    pub(super) timeout: Duration,
+    /// The wait where the far end may lawfully say nothing.
+    pub(super) glance: Duration,
 }
 
-/// Every run is recorded, since one that kills the far end cannot be repeated.
+impl Pace {
+    pub(super) fn thorough(timeout: Duration) -> Self {
+        Self { timeout, glance: timeout }
+    }
+
+    /// A search would crawl if it waited out each lawful silence.
+    pub(super) fn brisk(timeout: Duration) -> Self {
+        Self { timeout, glance: timeout / 20 }
+    }
+
+    /// For a far end that is known to hang.
+    pub(super) fn hurried(timeout: Duration) -> Self {
+        Self::thorough(Self::brisk(timeout).glance)
+    }
+}
+
+pub(super) fn run(target: &Target, profile: &Profile, connection: &Connection, pace: Pace) -> Run {
+    let (capture, mut run) = (InMemory::default(), Run::empty());
+    let opened =
+        target.open().and_then(|mut peer| peer.record(&Writer::new(capture.clone())?).map(|()| peer));
+    let mut peer = match opened {
+        Ok(peer) => peer,
+        Err(error) => return Run { unjudged: Some(format!("a connection that failed: {error}")), ..run },
+    };
+    peer.set_timeout(pace.timeout);
+    let mut config = target.config.clone();
+    (config.revision, config.crc, config.markers) = (connection.revision, connection.crc, connection.markers);
+    (config.ird, config.ord) = (connection.ird, connection.ord.unwrap_or(config.ord));
+    config.rtr = connection.rtr.into_iter().collect();
+
+    let trace = &mut run.trace;
+    (trace.connected, trace.port) = (true, peer.stream().local_addr().map_or(0, |address| address.port()));
+    let (mut was_legal, mut their_revision) = (connection.startup.is_empty(), 0);
+    let verdict = match was_legal.then(|| start(&mut peer, profile, connection, &config, &mut their_revision))
+    {
+        None => damaged_startup(&mut peer, profile, connection, &config),
+        Some(Err(verdict)) => verdict,
+        Some(Ok(model)) => {
+            let mut exchange = Exchange::new(&mut peer, model, pace.glance);
+            let verdict = exchange.play(connection);
+            (trace.started, trace.timed_out, was_legal) = (true, exchange.timed_out, exchange.was_legal);
+            (trace.reason, trace.states) = (exchange.model.demand.reason(), exchange.states);
+            (trace.was_stopped, trace.pings) = (exchange.was_stopped, exchange.model.service.pings);
+            trace.stags = exchange.model.memory.stags().collect();
+            verdict
+        }
+    };
+    // As for `check`, a peer that has only revision 1 is not held to RFC 6581.
+    let may_be_unenhanced = their_revision < 2 && connection.revision == 2;
+    let counts = |id: &&'static str| {
+        (was_legal || !RELATIVE.contains(id))
+            && (connection.startup.is_empty() || !RELATIVE_AT_STARTUP.contains(id))
+            && (*id != "enhanced-mismatch" || !may_be_unenhanced)
+    };
+    let broken = peer.violations().iter().find(|violation| counts(&violation.id));
+    let malformed =
+        broken.map(|violation| Finding::new(Fault::Malformed, violation.id, violation).at(violation.level));
+    // What it did comes first: a peer with a flaw in every Terminate would otherwise show nothing else.
+    match (verdict, malformed) {
+        (Verdict::Found(finding), Some(_))
+            if finding.fault != Fault::Malformed && finding.rule != "header" =>
+        {
+            run.finding = Some(finding)
+        }
+        (_, Some(finding)) | (Verdict::Found(finding), None) => run.finding = Some(finding),
+        (Verdict::Unjudged(what), None) => run.unjudged = Some(what.into()),
+        (Verdict::Passed, None) => {}
+    }
+    run.trace.timed_out |= run.finding.as_ref().is_some_and(|finding| finding.fault == Fault::Silent);
+    // A reset leaves no port in TIME-WAIT.
+    peer.reset_on_drop();
+    run.transcript = peer.transcript().to_vec();
+    drop(peer);
+    run.capture = std::mem::take(&mut capture.bytes());
+    run
+}
+
+/// Every run is recorded, since one that kills the far end may never be repeated.
 #[derive(Clone, Default)]
 struct InMemory(Arc<Mutex<Vec<u8>>>);
 
@@ -85,147 +133,99 @@ impl Write for InMemory {
     }
 }
 
-fn found(fault: Fault, rule: &'static str, detail: impl ToString) -> Finding {
-    Finding { fault, rule, detail: detail.to_string() }
-}
-
-/// A far end may turn down markers or an RTR type, but must not fail once it has agreed.
-fn unprepared(mismatch: &Mismatch) -> Option<Finding> {
-    let fault =
-        if mismatch.received == Event::Silence.to_string() { Fault::Silent } else { Fault::Malformed };
-    let at_startup = mismatch.expected.contains("MPA") || mismatch.expected.contains("RTR");
-    (!at_startup || fault == Fault::Silent).then(|| found(fault, "ping", mismatch))
-}
-
-/// What the frames of a script refer to.
-struct State {
-    sink: RemoteAddress,
-    known: Vec<Stag>,
-}
-
-fn prepare(session: &mut Session, script: &Script, config: &Config) -> Result<State, Mismatch> {
-    session.start(config)?;
-    if script.warm_up > 0 {
-        session.text = rping::text(script.warm_up);
-        session.ping()?;
-    }
-    if script.reading && script.far_end == Role::Responder {
-        let message = session.message();
-        let _ = session.send(message);
-        let sink = session.expect_read()?.sink;
-        return Ok(State { sink, known: vec![sink.stag] });
-    }
-    Ok(State {
-        sink: UNKNOWN,
-        known: Some(session.source.0.stag).into_iter().filter(|stag| stag.0 != 0).collect(),
-    })
-}
-
-/// Returns the finding, and whether all that was sent was legal.
-fn play(session: &mut Session, script: &Script, state: &State) -> (Option<Finding>, bool) {
-    let due = if state.sink == UNKNOWN { Base::Message } else { Base::Response };
-    let (mut model, mut wire) = (Model::new(session, due, state.known.clone()), Vec::new());
-    for step in &script.steps {
-        let frames = frames(session, step, state).into_iter().map(|frame| {
-            let decoder = Decoder::at(session.encoder.framing(), session.encoder.offset());
-            let (frame, bytes) = session.encode(frame);
-            wire.extend(&bytes);
-            (frame, decoder.peek(&bytes).is_some_and(|fpdu| fpdu.verify_crc().is_ok()))
-        });
-        model.step(step, &frames.collect::<Vec<_>>());
-    }
-    wire.extend(session.encode(Frame::read(PROBE, 0, NOWHERE).set(Field::Msn, model.read_msn().into())).1);
-    session.set_split(Split::At(vec![script.split]));
-    session.write(&wire);
-    if model.demand == Demand::Unsettled {
-        session.close();
-    }
-
-    let deadline = session.deadline();
-    let finding = loop {
-        let event = session.receive_by(deadline);
-        let terminate = event.segment().filter(|_| event.opcode() == Some(Opcode::Terminate));
-        let cause = terminate.map(|segment| Terminate::from_bytes(segment.payload).cause());
-        let answered =
-            event.segment().is_some_and(|segment| segment.header == Opcode::ReadResponse.tagged(PROBE));
-        let refused = cause.is_some() || matches!(event, Event::Closed | Event::Reset);
-        break match (&event, &model.demand) {
-            (Event::Silence, _) => Some(found(
-                Fault::Silent,
-                "connection",
-                "it neither answered a Read nor gave up the connection",
-            )),
-            (Event::Malformed(reason), _) => Some(found(Fault::Malformed, "fpdu", reason)),
-            (_, Demand::Refuse(rule, _)) if answered => {
-                Some(found(Fault::Accepted, rule, "it answered a Read behind a frame that it must refuse"))
-            }
-            (_, Demand::Refuse(rule, causes @ [_, ..]))
-                if cause.is_some_and(|cause| !causes.contains(&cause)) =>
-            {
-                Some(found(Fault::WrongTerminate, rule, Mismatch::new(causes[0], &event)))
-            }
-            (_, Demand::Accept) if refused => {
-                Some(found(Fault::Refused, "legal", format_args!("legal frames were answered by {event}")))
-            }
-            _ if answered || refused => None,
-            _ => continue,
+/// Brings the connection to full operation, and notes the revision in which rping has answered.
+fn start(
+    peer: &mut Peer,
+    profile: &Profile,
+    connection: &Connection,
+    config: &Config,
+    their_revision: &mut u8,
+) -> Result<Model, Verdict> {
+    let mut memory = Memory::default();
+    memory.doubtful.clone_from(&profile.stags);
+    let (service, ird) = if !connection.agent {
+        let theirs = match peer.role() {
+            Role::Initiator => peer.initiate(config, &[]),
+            Role::Responder => peer.respond(config, &[]),
         };
+        let theirs = theirs.map_err(unstarted)?;
+        *their_revision = theirs.revision;
+        let ird = theirs.enhanced.map(|word| word.ird);
+        (
+            Service::rping(profile, connection.size),
+            ird.filter(|ird| *ird != Enhanced::UNNEGOTIATED).unwrap_or(1),
+        )
+    } else if profile.has_agent {
+        let agent = Agent::new(peer, config).map_err(unstarted)?;
+        (Service::agent(profile, &agent, &mut memory), agent.ird)
+    } else {
+        return Err(Verdict::Unjudged("a case for the agent at a far end that is not the agent"));
     };
-    (finding, model.demand == Demand::Accept)
+    let msn = [Queue::Send, Queue::Request, Queue::Terminate, Queue::AtomicResponse]
+        .map(|queue| peer.next_msn(queue));
+    Ok(Model::new(service, memory, msn, ird.min(config.ord).into(), config.ird > 0))
 }
 
-fn frames(session: &Session, step: &Step, state: &State) -> Vec<Frame> {
-    let mut frame = match step.base {
-        Base::Message => session.message(),
-        Base::EmptyWrite => Frame::write(NOWHERE, []),
-        Base::EmptyRead => Frame::read(NOWHERE, 0, NOWHERE),
-        Base::Response => Frame::read_response(state.sink, &session.text),
-        Base::Write => Frame::write(UNKNOWN, [0x77; 24]),
-        Base::Read => Frame::read(NOWHERE, 24, UNKNOWN),
-        Base::Invalidate => Frame::send_with_invalidate(session.payload(), UNKNOWN.stag),
-        Base::Immediate => Frame::immediate(1),
-        Base::Atomic => Frame::atomic(1, UNKNOWN, Atomic::fetch_add(1)),
-        Base::Terminate => Frame::terminate(Cause::LOCAL_CATASTROPHIC),
-    };
-    if let Some(length) = step.length {
-        frame = frame.resize(length);
+/// A far end may turn down markers, a depth or an RTR type, but must not fail once it has agreed.
+fn unstarted(mismatch: Mismatch) -> Verdict {
+    match () {
+        () if mismatch.received == Event::Silence.to_string() => {
+            // Answering a good Request at all is only a SHOULD (RFC 5044 7.1.2, rule 2).
+            let level = if mismatch.expected.contains("MPA") { Level::Should } else { Level::Must };
+            Verdict::Found(Finding::new(Fault::Silent, "ping", mismatch).at(level))
+        }
+        () if mismatch.expected.contains("MPA") || mismatch.expected.contains("RTR") => {
+            Verdict::Unjudged(TURNED_DOWN)
+        }
+        () => Verdict::Found(Finding::new(Fault::Malformed, "ping", mismatch)),
     }
-    frame = step.changes.iter().fold(frame, |frame, (field, value)| frame.set(*field, *value));
-    frame.segments(step.segments.unwrap_or(usize::MAX))
 }
 
 /// Sends a changed startup frame, and closes. A far end that goes on must have had a frame that it can use.
-fn startup(session: &mut Session, script: &Script, config: &Config) -> Option<Finding> {
-    let frame = match session.role() {
-        Role::Initiator => config.request(&[]).ok()?,
-        Role::Responder => config.accept(&session.expect_startup().ok()?, &[]).ok()?.0,
+fn damaged_startup(peer: &mut Peer, profile: &Profile, connection: &Connection, config: &Config) -> Verdict {
+    let frame = match peer.role() {
+        Role::Initiator => config.request(&[]).ok(),
+        Role::Responder => peer
+            .expect_startup()
+            .ok()
+            .and_then(|request| config.accept(&request, &[]).ok())
+            .map(|(reply, _)| reply),
     };
-    let mut bytes = StartupField::encode(&frame, &script.startup);
+    let Some(frame) = frame else { return Verdict::Unjudged(TURNED_DOWN) };
+    let mut bytes = StartupField::encode(&frame, &connection.startup);
     let parsed = StartupFrame::parse(&bytes, frame.sender);
     if let Err(StartupError::PrivateDataLength(len @ ..=2048)) = parsed {
         bytes.resize(StartupFrame::HEADER_LEN + usize::from(len), 0);
     }
-    session.send_bytes(&bytes);
+    peer.send_bytes(&bytes);
+    let is_usual = !connection.markers && config.ird > 0 && config.ord > 0;
     let only_reserved =
-        script.startup.iter().all(|(field, _)| *field == StartupField::Reserved) && !script.markers;
+        is_usual && connection.startup.iter().all(|(field, _)| *field == StartupField::Reserved);
     // A close right behind a good frame may rightly overtake the answer.
     if !only_reserved {
-        session.close();
+        peer.close();
     }
-    let event = if frame.sender == Role::Initiator { session.receive_startup() } else { session.receive() };
-    let went_on = matches!(event, Event::Startup(StartupFrame { reject: false, .. }) | Event::Fpdu(_));
+    let event = if frame.sender == Role::Initiator { peer.receive_startup() } else { peer.receive() };
+    let went_on = matches!(event, Event::Startup(StartupFrame { reject: false, .. }) | Event::Fpdu(_))
+        && event.opcode() != Some(crate::Opcode::Terminate);
+    let found = |fault, level, detail: &str| Verdict::Found(Finding::new(fault, "startup", detail).at(level));
+    // No sentence of RFC 6581 calls a frame without its enhanced word improper.
+    let is_improper = parsed.as_ref().is_err_and(|error| *error != StartupError::NoEnhancedWord);
+    let level = if is_improper { Level::Must } else { Level::Should };
+    let is_unenhanced = matches!(event, Event::Startup(StartupFrame { revision: ..2, .. }));
     match parsed {
-        _ if event == Event::Silence => {
-            Some(found(Fault::Silent, "startup", "it neither answered nor closed"))
+        _ if event == Event::Silence => found(Fault::Silent, level, "it neither answered nor closed"),
+        Err(StartupError::NoEnhancedWord) if is_unenhanced => {
+            Verdict::Unjudged("a flag that revision 1 lacks")
         }
-        Err(error) if went_on => Some(found(
-            Fault::Accepted,
-            "startup",
-            format_args!("it went on, though {error}").to_string().replace("the peer", "this side"),
-        )),
-        Ok(_) if only_reserved && matches!(event, Event::Closed | Event::Reset) => {
-            Some(found(Fault::Refused, "startup", "it closed over reserved flags"))
+        Err(error) if went_on => {
+            let detail = format!("it went on, though {error}").replace("the peer", "this side");
+            found(Fault::Accepted, level, &detail)
         }
-        _ => None,
+        Err(_) => Verdict::Passed,
+        Ok(_) if !only_reserved => Verdict::Unjudged("an unusual startup frame"),
+        Ok(_) if went_on => Verdict::Passed,
+        Ok(_) if connection.settings() != profile.usual.settings() => Verdict::Unjudged(TURNED_DOWN),
+        Ok(_) => found(Fault::Refused, Level::Must, "it gave up the connection over reserved flags"),
     }
 }
