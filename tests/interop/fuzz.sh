@@ -26,9 +26,7 @@ check "libFuzzer finds an overrun" finds response-off-by-one '^# overrun-respons
 check "libFuzzer finds a crash" finds three-steps 'AddressSanitizer: SEGV'
 
 agent_holds() {
-  local cases=2000
-  [ -z "${IWARP_LONG:-}" ] || cases=100000
-  iwarp fuzz 127.0.0.1:$port --seed 1 --cases $cases --jobs 2 --timeout 20 --corpus "corpus-$port" -- \
+  iwarp fuzz 127.0.0.1:$port --seed 1 --cases 2000 --jobs 2 --timeout 20 --corpus "corpus-$port" -- \
     iwarp run "$@" -- agent 127.0.0.1 $port
   grep -qr 'buffer=read-only' "corpus-$port"
 }
