@@ -22,5 +22,6 @@ mod setup;
 mod speed_rules;
 mod stalls;
 mod stream;
+mod strict_rules;
 mod teardown;
 mod waiting;
