@@ -31,13 +31,13 @@ pub struct SharedReceiveQueue(Arc<Shared>);
 struct Shared {
     id: u64,
     pd: ProtectionDomain,
-    depth: usize,
     slots: Slots,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
+    depth: usize,
     receives: VecDeque<Work>,
     low_water: usize,
     /// The queue pairs that found no receive, longest waiting first. While there are any, `receives` is empty.
@@ -46,16 +46,31 @@ struct State {
 
 impl SharedReceiveQueue {
     pub(crate) fn new(pd: &ProtectionDomain, depth: usize) -> Result<Self, Error> {
+        let srq = Self(Arc::new(Shared {
+            id: next_id(),
+            pd: pd.clone(),
+            slots: Slots::default(),
+            state: Mutex::default(),
+        }));
+        srq.resize(depth).map(|()| srq)
+    }
+
+    /// How many receives it holds.
+    pub fn depth(&self) -> usize {
+        self.0.state.lock().depth
+    }
+
+    /// Changes the depth, unless more receives than that hold their slots.
+    pub fn resize(&self, depth: usize) -> Result<(), Error> {
         if !(1..=LIMITS.queue_depth).contains(&depth) {
             return Err(Error::InvalidArgument("a shared receive queue holds 1 to 1,048,576 receives"));
         }
-        Ok(Self(Arc::new(Shared {
-            id: next_id(),
-            pd: pd.clone(),
-            depth,
-            slots: Slots::default(),
-            state: Mutex::default(),
-        })))
+        let mut state = self.0.state.lock();
+        if self.0.slots.used() > depth {
+            return Err(Error::InvalidArgument("the shared receive queue holds more receives than that"));
+        }
+        state.depth = depth;
+        Ok(())
     }
 
     /// The number by which events name it.
@@ -78,7 +93,7 @@ impl SharedReceiveQueue {
     pub fn post_recv(&self, request: RecvRequest) -> Result<(), Refused<RecvRequest>> {
         let mut state = self.0.state.lock();
         let checked = request.0.buffer.check(self.0.pd.domain.id, true);
-        if let Err(error) = checked.and_then(|()| self.0.slots.claim(self.0.depth)) {
+        if let Err(error) = checked.and_then(|()| self.0.slots.claim(state.depth)) {
             return Err(Refused { error, request });
         }
 
@@ -153,6 +168,6 @@ impl SharedReceiveQueue {
 
 impl fmt::Debug for SharedReceiveQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SharedReceiveQueue").field("id", &self.0.id).field("depth", &self.0.depth).finish()
+        f.debug_struct("SharedReceiveQueue").field("id", &self.0.id).field("depth", &self.depth()).finish()
     }
 }

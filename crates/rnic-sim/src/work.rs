@@ -288,6 +288,8 @@ pub struct Completion {
     pub buffer: Buffer,
     /// The bytes moved. For the Immediate Data of a Write with Immediate, those of the Write.
     pub len: usize,
+    /// When it was queued, by the queue's [clock](crate::CompletionQueue::set_clock). Without one this is 0.
+    pub timestamp: u64,
     /// The peer asked for an event.
     pub solicited: bool,
     /// The local STag that this request or message invalidated.
@@ -311,6 +313,7 @@ impl Completion {
             flushed: false,
             buffer: work.buffer,
             len,
+            timestamp: 0,
             solicited: false,
             invalidated: None,
             immediate: None,

@@ -97,8 +97,12 @@ impl MemoryWindow {
         range: impl RangeBounds<usize>,
         options: impl Into<RegionOptions>,
     ) -> Result<(SendRequest, RemoteAddress), Error> {
-        let binding = self.prepare(region, range, options.into())?;
-        let remote = binding.remote();
+        let (binding, remote) = self.prepare(region, range, options.into())?;
         Ok((SendRequest::bind(id, binding), remote))
+    }
+
+    /// A request that revokes whatever the window is bound to when its turn comes. It completes as a bind.
+    pub fn unbind_request(&self, id: u64) -> SendRequest {
+        SendRequest::bind(id, self.prepare_unbind())
     }
 }

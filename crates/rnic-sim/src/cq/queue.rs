@@ -3,8 +3,8 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::os::fd::AsFd;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -53,6 +53,7 @@ struct Shared {
     id: u64,
     device: Device,
     ring: Ring,
+    clock: OnceLock<fn() -> u64>,
     reactors: Reactors,
     /// The work queues that complete here, and whose queue pairs have not ended.
     live_queues: AtomicUsize,
@@ -65,7 +66,15 @@ impl CompletionQueue {
         let ring = Ring::default();
         ring.resize(usize::MAX);
         let (reactors, live_queues, on_idle) = Default::default();
-        Self(Arc::new(Shared { id: next_id(), device, ring, reactors, live_queues, on_idle }))
+        Self(Arc::new(Shared {
+            id: next_id(),
+            device,
+            ring,
+            clock: OnceLock::new(),
+            reactors,
+            live_queues,
+            on_idle,
+        }))
     }
 
     /// The number by which events name it.
@@ -87,6 +96,12 @@ impl CompletionQueue {
         }
         let fits = self.0.ring.resize(capacity);
         fits.then_some(()).ok_or(Error::InvalidArgument("the completion queue holds more entries than that"))
+    }
+
+    /// Stamps each later completion with a reading of `clock`, which runs under the device's locks and so must not call
+    /// the device. Only the first clock is kept.
+    pub fn set_clock(&self, clock: fn() -> u64) {
+        self.0.clock.get_or_init(|| clock);
     }
 
     /// The next completion, if there is one now.
@@ -245,7 +260,15 @@ impl CompletionQueue {
 
     /// Adds a completion. Returns false if it overran the queue.
     #[inline(always)]
-    pub(crate) fn push(&self, completion: Completion, slots: &Slots, afterwards: &mut Afterwards) -> bool {
+    pub(crate) fn push(
+        &self,
+        mut completion: Completion,
+        slots: &Slots,
+        afterwards: &mut Afterwards,
+    ) -> bool {
+        if let Some(clock) = self.0.clock.get() {
+            completion.timestamp = clock();
+        }
         let room = self.0.ring.push(completion, slots, afterwards);
         if room == Room::JustOverrun {
             self.0.device.0.events.raise(&Event::CqOverrun { cq: self.0.id }, afterwards);

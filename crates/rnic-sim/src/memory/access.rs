@@ -41,6 +41,8 @@ pub(crate) type Probe = fn(NonNull<[u8]>, bool) -> bool;
 #[must_use]
 pub struct RegionOptions {
     pub(super) access: Access,
+    pub(super) is_protected: bool,
+    pub(super) needs_unbound: bool,
     pub(super) base: u64,
     /// The queue pair's id, and its domain's.
     pub(crate) qp: Option<(u64, u64)>,
@@ -51,7 +53,20 @@ pub struct RegionOptions {
 impl RegionOptions {
     /// These rights, for every queue pair of the domain, with tagged offsets from 0.
     pub fn new(access: Access) -> Self {
-        Self { access, base: 0, qp: None, key: None, probe: None }
+        Self { access, is_protected: false, needs_unbound: false, base: 0, qp: None, key: None, probe: None }
+    }
+
+    /// No request may invalidate the STag, as with a window of type 1 in verbs. A local invalidate or a Send
+    /// with Invalidate that tries ends its connection, and a Read with invalidate completes as a plain Read.
+    pub fn refuse_invalidation(mut self) -> Self {
+        self.is_protected = true;
+        self
+    }
+
+    /// A bind fails if the window is still bound when its turn comes, as with a window of type 2 in verbs.
+    pub fn only_if_unbound(mut self) -> Self {
+        self.needs_unbound = true;
+        self
     }
 
     /// The tagged offset of the first byte.

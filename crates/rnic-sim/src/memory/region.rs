@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use iwarp_ddp::Stag;
 use iwarp_rdmap::RemoteAddress;
@@ -94,6 +95,11 @@ impl MemoryRegion {
     /// Whether the STag still works: it has not been revoked or invalidated.
     pub fn is_valid(&self) -> bool {
         self.grant.is_valid()
+    }
+
+    /// How many windows are bound to it now.
+    pub fn windows(&self) -> usize {
+        self.grant.windows.load(SeqCst)
     }
 
     /// Ends all remote access, through windows too. Once this returns, no byte lands, even of a segment

@@ -11,7 +11,7 @@ use iwarp_rdmap::{AccessError, Atomic, RemoteAddress, Span, SpanMut};
 
 use super::access::{Access, RegionOptions};
 use super::storage::{Memory, apply_atomically};
-use crate::sync::locks::{AtomicBool, RwLock};
+use crate::sync::locks::{AtomicBool, AtomicUsize, RwLock};
 use crate::types::error::Error;
 use crate::types::limits::LIMITS;
 
@@ -26,6 +26,10 @@ pub(crate) struct Grant {
     /// The one queue pair that may use it.
     pub(crate) qp: Option<u64>,
     valid: AtomicBool,
+    /// No request may invalidate it.
+    pub(crate) is_protected: bool,
+    /// How many windows are bound to this region.
+    pub(super) windows: AtomicUsize,
     /// A window lasts no longer than its region.
     region: Option<Arc<Grant>>,
 }
@@ -51,7 +55,8 @@ impl Grant {
         }
         let (offsets, qp) = (TaggedBuffer { base: options.base, len: range.len() }, own.or(inherited));
         let (start, access, valid) = (range.start, options.access, AtomicBool::new(true));
-        Ok(Arc::new(Self { stag, memory, start, offsets, access, qp, valid, region }))
+        let (is_protected, windows) = (options.is_protected, AtomicUsize::new(0));
+        Ok(Arc::new(Self { stag, memory, start, offsets, access, qp, valid, is_protected, windows, region }))
     }
 
     pub(super) fn remote(&self) -> RemoteAddress {
@@ -78,7 +83,11 @@ impl Grant {
 
     /// Once this returns, no access is under way and none will start (RFC 5042 6.2.2).
     pub(crate) fn revoke(&self) {
-        self.valid.store(false, SeqCst);
+        if self.valid.swap(false, SeqCst)
+            && let Some(region) = &self.region
+        {
+            region.windows.fetch_sub(1, SeqCst);
+        }
         // Every access checks validity under the lock that this waits for.
         self.memory.quiesce();
     }
@@ -163,11 +172,13 @@ impl StagTable {
         self.state.read().slots.get(&index(stag)).is_some_and(|slot| slot.pd == pd)
     }
 
-    /// Revokes an STag of this domain. Even if it is invalid already, an access may still be under way.
-    pub(crate) fn revoke(&self, stag: Stag, pd: u64) {
-        self.occupant(stag)
-            .filter(|grant| grant.stag == stag && grant.memory.pd == pd)
-            .inspect(|grant| grant.revoke());
+    /// Revokes an STag of this domain, or returns false if it refuses invalidation. Even if it is invalid already, an
+    /// access may still be under way.
+    pub(crate) fn revoke(&self, stag: Stag, pd: u64) -> bool {
+        let grant = self.occupant(stag).filter(|grant| grant.stag == stag && grant.memory.pd == pd);
+        let is_allowed = grant.as_ref().is_none_or(|grant| !grant.is_protected);
+        grant.filter(|_| is_allowed).inspect(|grant| grant.revoke());
+        is_allowed
     }
 
     /// The grant at the STag's index, whatever its key, valid or not.
@@ -223,6 +234,9 @@ impl Lease {
     /// Makes the index stand for `grant`, and revokes what it stood for.
     pub(super) fn set(&self, grant: Option<Arc<Grant>>) {
         self.revoke();
+        if let Some(region) = grant.as_ref().and_then(|grant| grant.region.as_ref()) {
+            region.windows.fetch_add(1, SeqCst);
+        }
         let mut table = self.table.state.write();
         let old =
             table.slots.get_mut(&index(self.stag)).map(|slot| std::mem::replace(&mut slot.grant, grant));

@@ -27,6 +27,12 @@ struct Current {
     dropped: bool,
 }
 
+impl Current {
+    fn is_bound(&self) -> bool {
+        self.lease.table.get(self.stag).is_some()
+    }
+}
+
 impl MemoryWindow {
     pub(crate) fn new(pd: &Domain) -> Result<Self, Error> {
         let lease = Arc::new(Lease::new(&pd.stags, pd.id)?);
@@ -43,8 +49,7 @@ impl MemoryWindow {
 
     /// Whether a peer can use the window now.
     pub fn is_valid(&self) -> bool {
-        let current = self.current.lock();
-        current.lease.table.get(current.stag).is_some()
+        self.current.lock().is_bound()
     }
 
     /// Exposes `range` of `region` at once, and returns the address of its first byte.
@@ -54,8 +59,8 @@ impl MemoryWindow {
         range: impl RangeBounds<usize>,
         options: impl Into<RegionOptions>,
     ) -> Result<RemoteAddress, Error> {
-        let binding = self.prepare(region, range, options.into())?;
-        if binding.apply() { Ok(binding.remote()) } else { Err(Error::LocalProtection) }
+        let (binding, remote) = self.prepare(region, range, options.into())?;
+        if binding.apply() { Ok(remote) } else { Err(Error::LocalProtection) }
     }
 
     /// Ends remote access through the window. Once this returns, no byte lands.
@@ -63,12 +68,13 @@ impl MemoryWindow {
         self.current.lock().lease.set(None);
     }
 
+    /// A bind, and the address that the window will then have.
     pub(crate) fn prepare(
         &self,
         region: &MemoryRegion,
         range: impl RangeBounds<usize>,
         options: RegionOptions,
-    ) -> Result<Binding, Error> {
+    ) -> Result<(Binding, RemoteAddress), Error> {
         if region.grant.memory.pd != self.pd {
             return Err(Error::InvalidArgument("the region is in another protection domain"));
         }
@@ -81,7 +87,12 @@ impl MemoryWindow {
         }
         let (memory, parent) = (region.grant.memory.clone(), Some(region.grant.clone()));
         let grant = Grant::new(options.keyed(lease.stag), memory, region.range(range)?, &options, parent)?;
-        Ok(Binding { window: Arc::downgrade(&self.current), lease, grant })
+        let (remote, needs_unbound) = (grant.remote(), options.needs_unbound);
+        Ok((Binding { target: Some((lease, grant)), needs_unbound, ..self.prepare_unbind() }, remote))
+    }
+
+    pub(crate) fn prepare_unbind(&self) -> Binding {
+        Binding { window: Arc::downgrade(&self.current), pd: self.pd, target: None, needs_unbound: false }
     }
 }
 
@@ -101,36 +112,38 @@ impl fmt::Debug for MemoryWindow {
 /// A bind that is ready to take effect.
 pub(crate) struct Binding {
     window: Weak<Mutex<Current>>,
-    lease: Arc<Lease>,
-    grant: Arc<Grant>,
+    pd: u64,
+    /// An unbind has none.
+    target: Option<(Arc<Lease>, Arc<Grant>)>,
+    needs_unbound: bool,
 }
 
 impl Binding {
     pub(crate) fn pd(&self) -> u64 {
-        self.grant.memory.pd
+        self.pd
     }
 
-    /// The address that the window will have.
-    pub(crate) fn remote(&self) -> RemoteAddress {
-        self.grant.remote()
-    }
-
-    /// Fails if the window or the region has gone meanwhile.
+    /// Fails if the window or the region has gone meanwhile. Unbinding a window that has gone succeeds.
     pub(crate) fn apply(&self) -> bool {
-        let Some(window) = self.window.upgrade().filter(|_| self.grant.is_valid()) else { return false };
+        let window = self.window.upgrade();
+        let Some((lease, grant)) = &self.target else {
+            window.inspect(|window| window.lock().lease.set(None));
+            return true;
+        };
+        let Some(window) = window.filter(|_| grant.is_valid()) else { return false };
         let mut current = window.lock();
-        if current.dropped {
+        if current.dropped || self.needs_unbound && current.is_bound() {
             return false;
         }
         current.lease.set(None);
-        self.lease.set(Some(self.grant.clone()));
-        *current = Current { lease: self.lease.clone(), stag: self.grant.stag, dropped: false };
+        lease.set(Some(grant.clone()));
+        *current = Current { lease: lease.clone(), stag: grant.stag, dropped: false };
         true
     }
 }
 
 impl fmt::Debug for Binding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Binding").field(&self.grant.stag).finish()
+        f.debug_tuple("Binding").field(&self.target.as_ref().map(|(_, grant)| grant.stag)).finish()
     }
 }

@@ -98,9 +98,9 @@ impl<'a> Host<'a> {
     }
 
     #[inline]
-    fn invalidate_locally(&self, work: &Work) {
+    fn invalidate_locally(&self, work: &Work) -> bool {
         let domain = &self.parts.config.pd.domain;
-        work.invalidates.inspect(|stag| domain.stags.revoke(*stag, domain.id));
+        work.invalidates.is_none_or(|stag| domain.stags.revoke(stag, domain.id))
     }
 
     #[inline(always)]
@@ -164,7 +164,7 @@ impl iwarp_rdmap::Host for Host<'_> {
         let is_alone = self.parts.config.pd.domain.queue_pairs.load(SeqCst) == 1;
         let grant = self.grant(stag)?;
         // A peer may not take an STag away from other connections (RFC 5040 8.1.1).
-        if !grant.is_remote() || grant.qp.is_none() && !is_alone {
+        if !grant.is_remote() || grant.is_protected || grant.qp.is_none() && !is_alone {
             return Err(AccessError::Rights);
         }
         grant.revoke();
@@ -172,8 +172,7 @@ impl iwarp_rdmap::Host for Host<'_> {
     }
 
     fn run_local(&mut self, work: &mut Work) -> bool {
-        self.invalidate_locally(work);
-        work.binding.take().is_none_or(|binding| binding.apply())
+        self.invalidate_locally(work) && work.binding.take().is_none_or(|binding| binding.apply())
     }
 
     #[inline]
@@ -186,15 +185,15 @@ impl iwarp_rdmap::Host for Host<'_> {
     }
 
     #[inline]
-    fn send_done(&mut self, work: Work, outcome: Result<Option<u64>, Unfinished>) {
+    fn send_done(&mut self, mut work: Work, outcome: Result<Option<u64>, Unfinished>) {
         let (cq, slots) = (&self.parts.config.send_cq, &self.parts.send_slots);
         self.queues.sends_ended = self.queues.sends_ended.wrapping_add(1);
         let original = match outcome {
             Ok(original) => original,
             Err(why) => return self.complete_with_error(work, why, cq, slots),
         };
-        if work.kind == CompletionKind::Read {
-            self.invalidate_locally(&work);
+        if work.kind == CompletionKind::Read && !self.invalidate_locally(&work) {
+            work.invalidates = None;
         }
         if !work.signaled {
             work.buffer.retire(self.afterwards);
