@@ -8,7 +8,7 @@ fn out_dir() -> PathBuf {
 }
 
 fn rdmacm_nodes() -> impl Iterator<Item = String> {
-    (0..=5).map(|minor| format!("RDMACM_1.{minor}"))
+    (0..=20).map(|minor| format!("RDMACM_1.{minor}"))
 }
 
 /// Gives the library its soname, and declares the version nodes that programs look for in it.

@@ -2,13 +2,13 @@
 
 use std::cell::UnsafeCell;
 use std::collections::BTreeSet;
-use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{io, ptr, slice};
 
 use rnic_sim::Error;
 
+use crate::fork::{self, PerProcess};
 use crate::strict::census::Counted;
 
 /// Exports functions under a symbol version. Each body gives a [`Result`], which `as` turns into what C
@@ -103,10 +103,22 @@ conventions! {
     Value<T: Default>: T => T = |value| value, |_| T::default();
 }
 
-/// Keeps a panic from crossing into C.
+unsafe extern "C" {
+    fn pthread_setcancelstate(state: i32, old: *mut i32) -> i32;
+}
+
+/// Keeps a panic from crossing into C, and holds off `pthread_cancel`, whose unwinding Rust code does not survive. A
+/// cancellation stays pending until the thread's next cancellation point.
 #[inline]
 pub(crate) fn guard<T>(f: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(f)).unwrap_or(Err(Errno(libc::EIO)))
+    const PTHREAD_CANCEL_DISABLE: i32 = 1;
+    let mut state = 0;
+    // SAFETY: the call changes a flag of this thread, and writes one integer.
+    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state) };
+    let result = catch_unwind(AssertUnwindSafe(f)).unwrap_or(Err(Errno(libc::EIO)));
+    // SAFETY: as above. With deferred cancellation, this is not a cancellation point.
+    unsafe { pthread_setcancelstate(state, &mut state) };
+    result
 }
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -115,9 +127,10 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Prints a line for the user, once.
 pub(crate) fn hint(text: &str) {
-    static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    if lock(&GIVEN).insert(text.into()) {
-        let _ = writeln!(io::stderr(), "iwarp: {text}");
+    static GIVEN: PerProcess<Mutex<BTreeSet<String>>> = PerProcess::new();
+    if lock(GIVEN.get_or_default()).insert(text.into()) {
+        // One bare system call takes no lock, and is not a cancellation point.
+        let _ = rustix::io::write(io::stderr(), format!("iwarp: {text}\n").as_bytes());
     }
 }
 
@@ -168,6 +181,8 @@ pub(crate) struct Object<C, R> {
     face: UnsafeCell<C>,
     pub(crate) inner: R,
     _counted: Counted,
+    /// The [`fork::generation`] that alone may use it. With none, a forked child may too.
+    owner: Option<u32>,
 }
 
 // SAFETY: the face is plain data, which the C contract lets threads share just as rdma-core's is.
@@ -206,7 +221,18 @@ impl<C, R> Handle<Object<C, R>> {
     #[inline]
     pub(crate) fn get<'a>(self) -> Result<&'a Object<C, R>> {
         // SAFETY: by the C contract, the object outlives the call that was given its handle.
-        unsafe { self.0.as_ref() }.ok_or(INVALID)
+        let object = unsafe { self.0.as_ref() }.ok_or(INVALID)?;
+        if self.is_inherited() { Err(refuse_inherited()) } else { Ok(object) }
+    }
+
+    /// Whether the object belongs to the process that forked this one. Destroying such an object must do nothing, since
+    /// its sockets are still the parent's.
+    #[inline]
+    pub(crate) fn is_inherited(self) -> bool {
+        // SAFETY: as in `get`.
+        unsafe { self.0.as_ref() }
+            .and_then(|object| object.owner)
+            .is_some_and(|owner| owner != fork::generation())
     }
 
     pub(crate) fn face<F>(self) -> *mut F {
@@ -223,12 +249,31 @@ impl<C, R> Handle<Object<C, R>> {
     }
 }
 
+#[cold]
+fn refuse_inherited() -> Errno {
+    hint(
+        "queues, regions and connections do not survive fork or daemon: make them in the process that uses them",
+    );
+    INVALID
+}
+
 impl<C, R> Object<C, R> {
+    /// An object that a forked child may use too.
     pub(crate) fn create(face: C, inner: R) -> Handle<Self> {
+        Self::with_owner(face, inner, None)
+    }
+
+    /// An object that needs this process's device.
+    pub(crate) fn create_local(face: C, inner: R) -> Handle<Self> {
+        Self::with_owner(face, inner, Some(fork::generation()))
+    }
+
+    fn with_owner(face: C, inner: R, owner: Option<u32>) -> Handle<Self> {
         Handle(Box::into_raw(Box::new(Self {
             face: UnsafeCell::new(face),
             inner,
             _counted: Counted::new::<C>(),
+            owner,
         })))
     }
 
@@ -263,5 +308,15 @@ macro_rules! linked {
         let face = field!($object, $($path).+);
         // SAFETY: by the C contract, such a field of a live object is null or names a live object of its type.
         unsafe { $crate::ffi::Handle::<$type>::from_face(face) }
+    }};
+}
+
+/// Adds to a 32-bit counter in an [`Object`]'s face, which several threads may do at once.
+macro_rules! count {
+    ($object:expr, $($path:ident).+ += $amount:expr) => {{
+        let (face, amount): (_, u32) = ($object.raw(), $amount);
+        // SAFETY: the object is alive, and the field is an aligned word that only this macro writes.
+        unsafe { std::sync::atomic::AtomicU32::from_ptr(&raw mut (*face).$($path).+) }
+            .fetch_add(amount, std::sync::atomic::Ordering::Relaxed);
     }};
 }

@@ -3,8 +3,8 @@
 //! The target of Writes often spins on a control connection while the data arrives on another. Our own
 //! thread would then have to serve that one, and compete with the spinner for a processor.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
 
 use rnic_sim::CompletionQueue;
@@ -18,7 +18,11 @@ const MAX_QUEUES: usize = 16;
 
 /// The completion queues of a process that spinners look after.
 #[derive(Default)]
-pub(crate) struct Queues(Mutex<Vec<Weak<Watched>>>);
+pub(crate) struct Queues {
+    list: Mutex<Vec<Weak<Watched>>>,
+    /// Counts changes to the list, so that a spinner takes the lock only after one.
+    edition: AtomicUsize,
+}
 
 struct Watched {
     cq: CompletionQueue,
@@ -28,6 +32,8 @@ struct Watched {
 pub(crate) struct Spinner {
     all: &'static Queues,
     own: Arc<Watched>,
+    /// A copy of the list, and its edition.
+    known: (Vec<Weak<Watched>>, usize),
     empty_polls: usize,
     neglected: Vec<Weak<Watched>>,
 }
@@ -35,12 +41,13 @@ pub(crate) struct Spinner {
 impl Spinner {
     pub(crate) fn new(all: &'static Queues, cq: &CompletionQueue) -> Self {
         let own = Arc::new(Watched { cq: cq.clone(), polled: AtomicBool::new(false) });
-        let mut queues = lock(&all.0);
+        let mut queues = lock(&all.list);
         queues.retain(|queue| queue.strong_count() > 0);
         if queues.len() < MAX_QUEUES {
             queues.push(Arc::downgrade(&own));
+            all.edition.fetch_add(1, Relaxed);
         }
-        Self { all, own, empty_polls: 0, neglected: Vec::new() }
+        Self { all, own, known: Default::default(), empty_polls: 0, neglected: Vec::new() }
     }
 
     #[inline]
@@ -57,7 +64,12 @@ impl Spinner {
             let neglected = |queue: &Weak<Watched>| {
                 queue.upgrade().is_some_and(|queue| !queue.polled.swap(false, Relaxed))
             };
-            self.neglected = lock(&self.all.0).iter().filter(|queue| neglected(queue)).cloned().collect();
+            let edition = self.all.edition.load(Relaxed);
+            if self.known.1 != edition {
+                self.known = (lock(&self.all.list).clone(), edition);
+            }
+            self.neglected.clear();
+            self.neglected.extend(self.known.0.iter().filter(|queue| neglected(queue)).cloned());
         }
         let next = self.empty_polls.checked_rem(self.neglected.len());
         if let Some(queue) = next.and_then(|next| self.neglected[next].upgrade()) {

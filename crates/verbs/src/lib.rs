@@ -13,10 +13,16 @@ mod ffi;
 mod abi;
 mod channel;
 mod cm;
+mod fork;
 mod ibv;
+mod identity;
 mod idle;
+mod interpose;
+mod lifetime;
+mod mappings;
 mod objects;
 mod process;
 #[allow(dead_code, reason = "the calls into it follow")]
 mod strict;
+mod sysfs;
 mod unsupported;

@@ -1,7 +1,7 @@
 //! What a process has once: the device, its thread, and the settings that `iwarp run` passes.
 
 use std::collections::HashMap;
-use std::ffi::{OsStr, c_int};
+use std::ffi::OsStr;
 use std::fs::OpenOptions;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io;
@@ -11,7 +11,7 @@ use std::os::unix::net::{self, UnixDatagram};
 use std::str::FromStr;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
-use std::{env, future, mem, ptr, thread};
+use std::{env, mem, ptr, thread};
 
 use iwarp_capture::Writer;
 use rnic_sim::{ConnectionOptions, Device, Error, Event, Events, QueuePair, Rtr};
@@ -20,7 +20,9 @@ use tokio::runtime::{Builder, Handle};
 use crate::abi::*;
 use crate::channel::Source;
 use crate::ffi::{INVALID, Result, hint, lock};
+use crate::fork::PerProcess;
 use crate::idle::Queues;
+use crate::lifetime;
 
 pub(crate) struct Process {
     pub(crate) device: Device,
@@ -47,22 +49,19 @@ pub(crate) struct Registered {
 
 /// Nothing starts until it is needed, and a forked child, which has none of our threads, starts afresh.
 pub(crate) fn process() -> Result<&'static Process> {
-    static CURRENT: Mutex<Option<(u32, &'static Process)>> = Mutex::new(None);
-    let mut current = lock(&CURRENT);
-    match *current {
-        Some((pid, process)) if pid == std::process::id() => Ok(process),
-        _ => Ok(current.insert((std::process::id(), start()?)).1),
-    }
+    static CURRENT: PerProcess<&'static Process> = PerProcess::new();
+    CURRENT.get_or_try_make(start).copied()
 }
 
 fn start() -> Result<&'static Process> {
+    lifetime::raise_descriptor_limit();
     let (options, capture) = (options()?, env::var_os("IWARP_PCAP"));
     let runtime = Builder::new_current_thread().enable_all().build()?;
     let handle = runtime.handle().clone();
     without_signals(|| {
         thread::Builder::new()
             .name("iwarp-verbs".into())
-            .spawn(move || runtime.block_on(future::pending::<()>()))
+            .spawn(move || runtime.block_on(lifetime::outlive_the_program()))
     })?;
 
     let mut device = Device::builder();
@@ -98,23 +97,6 @@ fn start() -> Result<&'static Process> {
     }));
     process.runtime.spawn(relay(process, process.device.events()));
     Ok(process)
-}
-
-/// Stands in for the C library's `_exit`, which runs no destructors. An adapter has delivered a Send by the time
-/// that it completes, so programs exit at once; here TCP may still hold it.
-#[unsafe(no_mangle)]
-extern "C" fn _exit(status: c_int) -> ! {
-    rnic_sim::linger_before_exit();
-    loop {
-        // SAFETY: the call takes one number, and ends the process.
-        unsafe { libc::syscall(libc::SYS_exit_group, status) };
-    }
-}
-
-/// The same function by its name in ISO C.
-#[unsafe(export_name = "_Exit")]
-extern "C" fn iso_exit(status: c_int) -> ! {
-    _exit(status)
 }
 
 /// Both ends of a connection may share the file. The one that holds this name records for both.

@@ -25,19 +25,18 @@ absent!("IBVERBS_1.1", Status, unsupported(DATAGRAMS), ibv_init_ah_from_wc);
 absent!("IBVERBS_1.1", Code, unsupported(MULTICAST), ibv_attach_mcast ibv_detach_mcast);
 absent!("RDMACM_1.0", Status, unsupported(MULTICAST), rdma_join_multicast rdma_leave_multicast);
 absent!("RDMACM_1.1", Status, unsupported(MULTICAST), rdma_join_multicast_ex);
-absent!(
-    "IBVERBS_1.1",
-    Status,
-    unsupported("a region cannot be changed: deregister it and register again, which is cheap"),
-    ibv_rereg_mr
-);
 absent!("IBVERBS_1.10", Pointer<()>, unsupported(SHARING), ibv_import_device ibv_import_pd ibv_import_mr);
 absent!("IBVERBS_1.13", Pointer<()>, unsupported(SHARING), ibv_import_dm);
 absent!("IBVERBS_1.12", Pointer<()>, Err(QUIETLY), ibv_reg_dmabuf_mr);
 absent!("IBVERBS_1.10", Code, Err(QUIETLY), ibv_query_ece ibv_set_ece ibv_unimport_pd ibv_unimport_mr);
 absent!("IBVERBS_1.13", Code, Err(QUIETLY), ibv_unimport_dm);
-absent!("IBVERBS_1.16", Code, Err(QUIETLY), ibv_query_port_speed);
-absent!("IBVERBS_1.18", Code, Err(QUIETLY), _ibv_query_comp_cntr_caps);
+absent!("IBVERBS_1.15", Pointer<()>, Err(QUIETLY), ibv_alloc_dmah);
+absent!("IBVERBS_1.15", Code, Err(QUIETLY), ibv_dealloc_dmah);
+absent!("IBVERBS_1.16", Status, Err(QUIETLY), ibv_dm_export_dmabuf_fd);
+absent!("IBVERBS_1.18", Pointer<()>, Err(QUIETLY), ibv_create_comp_cntr);
+absent!("IBVERBS_1.18", Code, Err(QUIETLY),
+    ibv_destroy_comp_cntr ibv_inc_comp_cntr ibv_inc_err_comp_cntr ibv_qp_attach_comp_cntr ibv_read_comp_cntr
+    ibv_read_err_comp_cntr ibv_set_comp_cntr ibv_set_err_comp_cntr);
 absent!("RDMACM_1.3", Status, Err(QUIETLY), rdma_get_remote_ece rdma_set_local_ece rdma_reject_ece);
 absent!("IBVERBS_1.0", Code, Err(QUIETLY), ibv_copy_path_rec_from_kern ibv_copy_path_rec_to_kern ibv_copy_qp_attr_from_kern);
 absent!("IBVERBS_1.1", Code, Err(QUIETLY), ibv_copy_ah_attr_from_kern);
@@ -45,6 +44,7 @@ absent!("IBVERBS_1.1", Code, Err(QUIETLY), ibv_copy_ah_attr_from_kern);
 absent!("RDMACM_1.0", Count, unsupported(RSOCKETS),
     raccept rbind rclose rconnect rfcntl rgetpeername rgetsockname rgetsockopt riomap riounmap riowrite rlisten rread rreadv
     rrecv rrecvfrom rrecvmsg rselect rsend rsendmsg rsendto rsetsockopt rshutdown rsocket rwrite rwritev);
+absent!("RDMACM_1.5", Count, unsupported(RSOCKETS), repoll_create repoll_ctl repoll_wait);
 
 unsafe extern "C-unwind" {
     /// It may unwind, since a thread can be cancelled while it waits.
@@ -62,9 +62,16 @@ export!(@item "RDMACM_1.0" rpoll
 // Hardware providers that a program links directly import these. They register themselves at load, and
 // then never find a device of theirs.
 absent!(private, Value<()>, Ok(()),
-    __verbs_log verbs_init_cq verbs_set_ops verbs_uninit_context verbs_register_driver_34 verbs_register_driver_57
-    verbs_register_driver_59 verbs_register_driver_64 verbs_register_driver_65);
-absent!(private, Pointer<()>, Err(QUIETLY), _verbs_init_and_alloc_context verbs_open_device);
+    __verbs_log verbs_init_cq verbs_set_ops verbs_uninit_context ibv_dmabuf_heap_destroy ibv_dmabuf_heap_free
+    verbs_register_driver_34 verbs_register_driver_57 verbs_register_driver_59 verbs_register_driver_64
+    verbs_register_driver_65);
+absent!(private, Pointer<()>, Err(QUIETLY),
+    _verbs_init_and_alloc_context verbs_open_device ibv_dmabuf_heap_alloc ibv_dmabuf_heap_cc_shared_init);
+absent!(private, Code, Err(QUIETLY),
+    __ioctl_final_num_attrs ibv_cmd_alloc_dmah ibv_cmd_create_comp_cntr ibv_cmd_destroy_comp_cntr ibv_cmd_export_dmabuf_fd
+    ibv_cmd_free_dmah ibv_cmd_inc_comp_cntr ibv_cmd_inc_err_comp_cntr ibv_cmd_qp_attach_comp_cntr
+    ibv_cmd_query_comp_cntr_caps ibv_cmd_query_port_speed ibv_cmd_read_comp_cntr ibv_cmd_read_err_comp_cntr
+    ibv_cmd_reg_mr_ex ibv_cmd_set_comp_cntr ibv_cmd_set_err_comp_cntr);
 absent!(private, Code, Err(QUIETLY),
     execute_ioctl ibv_read_ibdev_sysfs_file ibv_cmd_advise_mr ibv_cmd_alloc_dm ibv_cmd_alloc_mw ibv_cmd_alloc_pd
     ibv_cmd_attach_mcast ibv_cmd_close_xrcd ibv_cmd_create_ah ibv_cmd_create_counters ibv_cmd_create_cq ibv_cmd_create_cq_ex

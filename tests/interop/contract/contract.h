@@ -3,10 +3,14 @@
 #include "../common.h"
 
 #include <arpa/inet.h>
+#include <fcntl.h>
+#include <linux/seccomp.h>
 #include <pthread.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 /* Where a case runs: under `iwarp run`, under `iwarp run --strict`, and on siw. A case that leaves out SIW says why. */
@@ -26,6 +30,8 @@ void add_case(const char *file, const char *name, int sides, void (*run)(void));
 void equal(const char *file, int line, const char *what, long got, long expected);
 /* How many lines of this case's standard error contain `text`. */
 int said(const char *text);
+/* From now on, this system call of this thread meets a SECCOMP_RET_ action. */
+void forbid(int call, uint32_t action);
 
 /* Where this run is, and the device's address there. */
 extern enum side side;

@@ -1,8 +1,6 @@
 /* The connection that most cases start from. */
 #include "contract.h"
 
-#include <time.h>
-
 struct end client, server;
 struct rdma_cm_id *listener;
 struct ibv_qp_cap caps = { .max_send_wr = 16, .max_recv_wr = 16, .max_send_sge = 1, .max_recv_sge = 1 };

@@ -1,6 +1,9 @@
 /* contract ours|strict|siw ADDRESS [PREFIX...]: runs that side's cases, or those whose FILE/NAME starts with a prefix. */
 #include "contract.h"
 
+#include <linux/filter.h>
+#include <sys/prctl.h>
+
 enum { MAX_CASES = 1024, SECONDS_FOR_A_CASE = 90 };
 
 static struct test {
@@ -46,6 +49,17 @@ int said(const char *text)
 	for (char *rest = read_output(), *line; (line = strsep(&rest, "\n"));)
 		lines += strstr(line, text) != NULL;
 	return lines;
+}
+
+void forbid(int call, uint32_t action)
+{
+	struct sock_filter code[] = {
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1),
+		BPF_STMT(BPF_RET | BPF_K, action),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+	};
+	CHECK(!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){ 4, code }));
 }
 
 static int passes(const struct test *test)

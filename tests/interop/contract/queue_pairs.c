@@ -95,6 +95,7 @@ CASE(the_state_follows_the_program_until_the_connection, EVERYWHERE)
 	struct ibv_qp_init_attr attr = described();
 	struct ibv_qp *qp = ibv_create_qp(pd, &attr);
 	CHECK(!ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR }, 0) && qp->state == IBV_QPS_RESET);
+	EQUAL(query(qp).qp_state, IBV_QPS_INIT);
 	CHECK(!move(qp, IBV_QPS_INIT) && qp->state == IBV_QPS_INIT && query(qp).qp_state == IBV_QPS_INIT);
 	EQUAL(move(qp, 99), EINVAL);
 	CHECK(!move(qp, IBV_QPS_RTR) && qp->state == IBV_QPS_RTR);

@@ -344,3 +344,47 @@ CASE(a_tidy_program_and_its_child_hear_nothing_at_exit, STRICT)
 	in_a_child(tidy_up);
 	EQUAL(said("iwarp:"), 0);
 }
+
+/* ---- Memory and contexts ---- */
+
+/* Each call that BREAKS makes reports another rule, so each has a case of its own. */
+#define BAD_REGISTRATION(name, sides, error, rule, offset, len, access) \
+	CASE(name, sides) \
+	{ \
+		struct ibv_pd *pd = ibv_alloc_pd(open_device()); \
+		char *page = aligned_alloc(PAGE, PAGE); \
+		BREAKS(!ibv_reg_mr_iova2(pd, page, len, (uintptr_t)page + offset, access), error, "ibv_reg_mr", rule); \
+	}
+
+BAD_REGISTRATION(a_region_of_no_bytes, BOTH | STRICT, EINVAL, "[empty-region]", 0, 0, ALL_RIGHTS)
+BAD_REGISTRATION(an_iova_at_another_offset, BOTH | STRICT, EINVAL, "[iova-offset]", 8, 64, ALL_RIGHTS)
+BAD_REGISTRATION(an_undefined_access_flag, BOTH | STRICT, EINVAL, "[unknown-access]", 0, 64, 1 << 15)
+BAD_REGISTRATION(paging_on_demand, BOTH | STRICT, EOPNOTSUPP, "[on-demand]", 0, 64, IBV_ACCESS_ON_DEMAND)
+
+/* siw has no windows. */
+CASE(deregistering_under_a_window, OURS | STRICT)
+{
+	connected();
+	struct ibv_mw *mw = ibv_alloc_mw(client.id->pd, IBV_MW_TYPE_1);
+	struct ibv_mr *mr = ibv_reg_mr(client.id->pd, client.bytes, ROOM, IBV_ACCESS_MW_BIND);
+	struct ibv_mw_bind bind = { 0, IBV_SEND_SIGNALED, { mr, (uintptr_t)client.bytes, 64, IBV_ACCESS_REMOTE_READ } };
+	CHECK(!ibv_bind_mw(client.id->qp, mw, &bind));
+	succeeds(&client);
+	EQUAL(ibv_dereg_mr(mr), side == STRICT ? EBUSY : 0);
+	reported("ibv_dereg_mr", "[window-bound]");
+}
+
+CASE(a_channel_of_another_context, BOTH | STRICT)
+{
+	struct ibv_context *context = open_device();
+	struct ibv_comp_channel *channel = ibv_create_comp_channel(open_device());
+	BREAKS(!ibv_create_cq(context, 1, NULL, channel, 0), EINVAL, "ibv_create_cq", "[foreign-context]");
+}
+
+/* rdma-core frees the context under its objects. */
+CASE(closing_a_context_that_has_objects, OURS | STRICT)
+{
+	struct ibv_pd *pd = ibv_alloc_pd(open_device());
+	BREAKS(ibv_close_device(pd->context), EBUSY, "ibv_close_device", "[still-in-use]");
+	CHECK(!ibv_dealloc_pd(pd));
+}

@@ -1,6 +1,6 @@
 //! `<infiniband/verbs.h>`
 
-use libc::{pthread_cond_t, pthread_mutex_t};
+use libc::{pthread_cond_t, pthread_mutex_t, timespec};
 
 use super::{Function, Opaque};
 
@@ -19,7 +19,8 @@ structs! {
         mutex: pthread_mutex_t, abi_compat: usize,
     }
     verbs_context {
-        query_port: Function, _before_cq: [Function; 24], create_cq_ex: Function, _private: Opaque, query_device_ex: Function,
+        query_port: Function, _before_clock: [Function; 23], query_rt_values: Function, create_cq_ex: Function,
+        _private: Opaque, query_device_ex: Function,
         _before_qp: [Function; 5], create_qp_ex: Function, _get_srq_num: Function, create_srq_ex: Function, _xrcd: [Function; 2],
         _placeholder: u64, sz: usize, context: ibv_context,
     }
@@ -32,8 +33,8 @@ structs! {
         phys_port_cnt: u8,
     }
     ibv_device_attr_ex {
-        orig_attr: ibv_device_attr, _before_flags: [u64; 6], device_cap_flags_ex: u64, _capabilities: [u32; 27],
-        phys_port_cnt_ex: u32,
+        orig_attr: ibv_device_attr, _paging: [u64; 4], completion_timestamp_mask: u64, hca_core_clock: u64,
+        device_cap_flags_ex: u64, _capabilities: [u32; 27], phys_port_cnt_ex: u32,
     }
     ibv_port_attr {
         state: u32, max_mtu: u32, active_mtu: u32, gid_tbl_len: i32, port_cap_flags: u32, max_msg_sz: u32, _counters: [u32; 2],
@@ -49,7 +50,7 @@ structs! {
     ibv_mw_bind_info { mr: *mut ibv_mr, addr: u64, length: u64, mw_access_flags: u32 }
     ibv_mw_bind { wr_id: u64, send_flags: u32, bind_info: ibv_mw_bind_info }
 
-    ibv_comp_channel { context: *mut ibv_context, fd: i32, refcnt: i32 }
+    ibv_comp_channel { context: *mut ibv_context, fd: i32, refcnt: u32 }
     ibv_cq {
         context: *mut ibv_context, channel: *mut ibv_comp_channel, cq_context: Opaque, handle: u32, cqe: i32,
         mutex: pthread_mutex_t, cond: pthread_cond_t, comp_events_completed: u32, async_events_completed: u32,
@@ -58,8 +59,11 @@ structs! {
         _base: ibv_cq, comp_mask: u32, status: u32, wr_id: u64, start_poll: Function, next_poll: Function, end_poll: Function,
         read_opcode: Function, read_vendor_err: Function, read_byte_len: Function, read_imm_data: Function,
         read_qp_num: Function, read_src_qp: Function, read_wc_flags: Function, read_slid: Function, read_sl: Function,
-        read_dlid_path_bits: Function, _unsupported: [Function; 5],
+        read_dlid_path_bits: Function, read_completion_ts: Function, _unsupported: [Function; 3],
+        read_completion_wallclock_ns: Function,
     }
+    ibv_poll_cq_attr { comp_mask: u32 }
+    ibv_values_ex { comp_mask: u32, raw_clock: timespec }
     ibv_cq_init_attr_ex {
         cqe: u32, cq_context: Opaque, channel: *mut ibv_comp_channel, comp_vector: u32, wc_flags: u64, comp_mask: u32,
         flags: u32, parent_domain: *mut ibv_pd,

@@ -1,6 +1,6 @@
 //! Opening the device: a context's tables of functions, and its asynchronous events.
 
-use super::{cq, device, memory, poll, post, qp, srq};
+use super::{cq, device, poll, post, qp, srq, window};
 use crate::abi::*;
 use crate::channel::Channel;
 use crate::ffi::{Convention, Handle, INVALID, Object, Out, Result, Status, put};
@@ -8,14 +8,16 @@ use crate::objects::context::{ContextHandle, ContextState};
 use crate::objects::cq::Cq;
 use crate::objects::qp::Qp;
 use crate::objects::srq::Srq;
+use crate::objects::users::Users;
 use crate::process::AsyncEvent;
+use crate::strict::{self, Rule};
 
 pub(crate) fn open() -> Result<ContextHandle> {
     let channel = Channel::<AsyncEvent>::new()?;
     let ops = ibv_context_ops {
-        alloc_mw: memory::alloc_mw as Function,
+        alloc_mw: window::alloc_mw as Function,
         bind_mw: post::bind_mw as Function,
-        dealloc_mw: memory::dealloc_mw as Function,
+        dealloc_mw: window::dealloc_mw as Function,
         poll_cq: poll::poll_cq as Function,
         req_notify_cq: cq::req_notify_cq as Function,
         post_srq_recv: post::post_srq_recv as Function,
@@ -23,10 +25,11 @@ pub(crate) fn open() -> Result<ContextHandle> {
         post_recv: post::post_recv as Function,
         ..Default::default()
     };
-    let (device, async_fd) = (device::DEVICE.face(), channel.fd());
+    let (device, async_fd) = (device::face(), channel.fd());
     let face = verbs_context {
         query_port: device::query_port as Function,
         query_device_ex: device::query_device_ex as Function,
+        query_rt_values: poll::query_rt_values as Function,
         create_cq_ex: cq::create_cq_ex as Function,
         create_qp_ex: qp::create_qp_ex as Function,
         create_srq_ex: srq::create_srq_ex as Function,
@@ -42,15 +45,19 @@ pub(crate) fn open() -> Result<ContextHandle> {
         },
         ..Default::default()
     };
-    Ok(ContextHandle::new(Object::create(face, ContextState { events: channel })))
+    Ok(ContextHandle::new(Object::create(face, ContextState { events: channel, users: Users::default() })))
 }
 
 export! { "IBVERBS_1.1"
-    fn ibv_open_device(_device: Opaque) as Pointer<ibv_context> { open().map(ContextHandle::face) }
+    fn ibv_open_device(device: *const ibv_device) as Pointer<ibv_context> { device::check(device).and_then(|()| open()).map(ContextHandle::face) }
     fn ibv_close_device(context: ContextHandle) as Status {
-        let handle = context.get()?.handle();
-        // SAFETY: by the C contract the program is done with it.
-        drop(unsafe { handle.destroy() });
+        let context = context.get()?;
+        if context.inner.users.count() > 0 {
+            // Its objects still point to it, so it stays.
+            return Ok(strict::check(false, "ibv_close_device", Rule::StillInUse)?);
+        }
+        // SAFETY: by the C contract the program is done with it, and no object names it.
+        drop(unsafe { context.handle().destroy() });
         Ok(())
     }
     fn ibv_ack_async_event(event: Option<&ibv_async_event>) as Value<()> {
@@ -59,7 +66,8 @@ export! { "IBVERBS_1.1"
         let registration = unsafe { match event_type {
             IBV_EVENT_CQ_ERR => &Handle::<Cq>::from_face(element).get()?.inner.registration,
             IBV_EVENT_SRQ_LIMIT_REACHED => &Handle::<Srq>::from_face(element).get()?.inner.registration,
-            _ => &Handle::<Qp>::from_face(element).get()?.inner.registration,
+            IBV_EVENT_QP_FATAL..=IBV_EVENT_QP_ACCESS_ERR | IBV_EVENT_QP_LAST_WQE_REACHED => &Handle::<Qp>::from_face(element).get()?.inner.registration,
+            _ => return Ok(()),
         } };
         registration.events.acknowledge(1);
         Ok(())

@@ -11,9 +11,12 @@ use crate::channel::{Channel, Source};
 use crate::ffi::{Convention, Handle, INVALID, In, Object, Out, Result, Status, put, require, unsupported};
 use crate::idle::Spinner;
 use crate::objects::context::{ContextHandle, Registration};
-use crate::objects::cq::{CompChannel, Cq, CqState};
+use crate::objects::cq::{ChannelState, CompChannel, Cq, CqState, Poller};
 use crate::objects::users::Users;
 use crate::process::process;
+use crate::strict::{self, Rule};
+
+const TIMESTAMPS: u32 = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
 
 struct Notifier(Arc<Source<usize>>, usize);
 
@@ -25,23 +28,20 @@ impl Wake for Notifier {
 
 /// Rounded up, as devices do, and as some programs rely on.
 fn capacity(asked: i32) -> Result<usize> {
-    usize::try_from(asked)
-        .ok()
-        .filter(|asked| *asked > 0)
-        .map(|asked| asked.next_power_of_two().max(64))
-        .ok_or(INVALID)
+    let allowed = 1..=process()?.device.limits().cq_capacity;
+    let asked = usize::try_from(asked).ok().filter(|asked| allowed.contains(asked)).ok_or(INVALID)?;
+    Ok(asked.next_power_of_two().max(64))
 }
 
 pub(crate) fn create_channel(context: ContextHandle) -> Result<Handle<CompChannel>> {
-    let channel = Channel::new()?;
-    Ok(Object::create(
-        ibv_comp_channel { context: context.face(), fd: channel.fd(), refcnt: 0 },
-        (channel, Users::default()),
-    ))
+    let _context = context.get()?.inner.users.clone();
+    let events = Channel::new()?;
+    let face = ibv_comp_channel { context: context.face(), fd: events.fd(), refcnt: 0 };
+    Ok(Object::create(face, ChannelState { events, users: Users::default(), _context }))
 }
 
 pub(crate) fn destroy_channel(channel: Handle<CompChannel>) -> Result<()> {
-    channel.get()?.inner.1.check_unused()?;
+    channel.get()?.inner.users.check_unused()?;
     // SAFETY: by the C contract the program is done with it, and no queue uses it.
     drop(unsafe { channel.destroy() });
     Ok(())
@@ -53,35 +53,61 @@ pub(crate) fn create(
     cq_context: Opaque,
     channel: Handle<CompChannel>,
 ) -> Result<*mut ibv_cq> {
-    let cq = process()?.device.create_cq(capacity(cqe)?)?;
+    create_with_flags(context, cqe, cq_context, channel, 0).map(Handle::face)
+}
+
+fn create_with_flags(
+    context: ContextHandle,
+    cqe: i32,
+    cq_context: Opaque,
+    channel: Handle<CompChannel>,
+    flags: u32,
+) -> Result<Handle<Cq>> {
+    let (owner, process, capacity) = (context.get()?, process()?, capacity(cqe)?);
+    let cq = match flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN {
+        0 => process.device.create_cq(capacity)?,
+        _ => process.device.create_growing_cq(),
+    };
+    let (mut parents, mut events) = (vec![owner.inner.users.clone()], None);
+    if let Ok(channel) = channel.get() {
+        strict::check(field!(channel, context) == context.face(), "ibv_create_cq", Rule::ForeignContext)?;
+        count!(channel, refcnt += 1);
+        parents.push(channel.inner.users.clone());
+        events = Some(channel.inner.events.clone());
+    }
     let base = ibv_cq {
         context: context.face(),
         channel: channel.face(),
         cq_context,
         handle: cq.id() as u32,
-        cqe: cq.capacity() as i32,
+        cqe: capacity as i32,
         ..Default::default()
     };
-    let (queue, users) = channel.get().ok().map(|channel| channel.inner.clone()).unzip();
     let state = CqState {
-        registration: Registration::new(context.get()?, cq.id() as u32),
-        taken: Mutex::new((Vec::new(), Spinner::new(&process()?.queues, &cq))),
+        registration: Registration::new(owner, cq.id() as u32),
+        poller: Mutex::new(Poller::new(Spinner::new(&process.queues, &cq))),
         cq,
         current: Mutex::default(),
-        events: Source::new(queue),
+        events: Source::new(events),
         waker: Default::default(),
         users: Users::default(),
-        _channel: users,
+        _parents: parents,
     };
-    let handle = Object::create(poll::cq_face(base), state);
-    handle.get()?.inner.registration.enter(handle.face(), Weak::new(), false)
+    let handle = Object::create_local(poll::cq_face(base), state);
+    handle.get()?.inner.registration.enter(handle.face::<ibv_cq>(), Weak::new(), false).map(|_| handle)
 }
 
 pub(crate) fn destroy(cq: Handle<Cq>) -> Result<()> {
+    if cq.is_inherited() {
+        return Ok(());
+    }
     let state = &cq.get()?.inner;
     state.users.check_unused()?;
     state.registration.leave()?;
     state.events.close();
+    if let Ok(channel) = linked!(CompChannel, cq.get()?, _base.channel).get() {
+        count!(channel, refcnt += 1u32.wrapping_neg());
+    }
     // SAFETY: by the C contract the program is done with it, and no queue pair or event names it.
     drop(unsafe { cq.destroy() });
     Ok(())
@@ -97,18 +123,26 @@ export! { "IBVERBS_1.1"
         require(vector == 0).and_then(|()| create(context, cqe, cq_context, channel))
     }
     fn ibv_resize_cq(cq: Handle<Cq>, cqe: i32) as Code {
-        let cq = cq.get()?;
-        cq.inner.cq.resize(capacity(cqe)?)?;
-        field!(cq, _base.cqe = cq.inner.cq.capacity() as i32);
+        let (cq, capacity) = (cq.get()?, capacity(cqe)?);
+        // A queue that ignores overruns has no limit to change.
+        if cq.inner.cq.capacity() != usize::MAX {
+            cq.inner.cq.resize(capacity)?;
+        }
+        field!(cq, _base.cqe = capacity as i32);
         Ok(())
     }
     fn ibv_destroy_cq(cq: Handle<Cq>) as Code { destroy(cq) }
-    fn ibv_ack_cq_events(cq: Handle<Cq>, count: u32) as Value<()> { cq.get().map(|cq| cq.inner.events.acknowledge(count as usize)) }
+    fn ibv_ack_cq_events(cq: Handle<Cq>, count: u32) as Value<()> {
+        let cq = cq.get()?;
+        count!(cq, _base.comp_events_completed += count);
+        cq.inner.events.acknowledge(count as usize);
+        Ok(())
+    }
 }
 
 export!(@item "IBVERBS_1.1" ibv_get_cq_event
     unsafe extern "C-unwind" fn ibv_get_cq_event(channel: Handle<CompChannel>, cq: Out<'_, *mut ibv_cq>, context: Out<'_, Opaque>) -> i32 {
-        Status::convert(channel.get().and_then(|channel| channel.inner.0.next()).and_then(|(_, face)| {
+        Status::convert(channel.get().and_then(|channel| channel.inner.events.next()).and_then(|(_, face)| {
             put(cq, face as *mut ibv_cq)?;
             // SAFETY: a queue lives until its events are acknowledged.
             put(context, field!(unsafe { Handle::<Cq>::from_face(face as *mut ibv_cq) }.get()?, _base.cq_context))
@@ -119,11 +153,20 @@ export!(@item "IBVERBS_1.1" ibv_get_cq_event
 export! { table
     fn create_cq_ex(context: ContextHandle, attr: In<'_, ibv_cq_init_attr_ex>) as Pointer<ibv_cq> {
         let attr = attr.ok_or(INVALID)?;
-        if attr.wc_flags & !u64::from(IBV_WC_STANDARD_FLAGS) != 0 {
-            return unsupported("completions have the standard fields only: no timestamps, VLANs or tags");
+        let flags = if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS == 0 { 0 } else { attr.flags };
+        require(attr.comp_vector == 0 && attr.comp_mask & !(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD) == 0)?;
+        if attr.wc_flags & !u64::from(IBV_WC_STANDARD_FLAGS | TIMESTAMPS) != 0
+            || flags & !(IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN) != 0
+        {
+            return unsupported("a completion queue has the standard fields and timestamps: no VLANs, tags or newer flags");
         }
         // SAFETY: by the C contract the channel is null or alive.
-        create(context, attr.cqe as i32, attr.cq_context, unsafe { Handle::from_face(attr.channel) })
+        let channel = unsafe { Handle::from_face(attr.channel) };
+        let cq = create_with_flags(context, attr.cqe as i32, attr.cq_context, channel, flags)?;
+        if attr.wc_flags & u64::from(TIMESTAMPS) != 0 {
+            cq.get()?.inner.cq.set_clock(poll::device_clock);
+        }
+        Ok(cq.face())
     }
     fn req_notify_cq(cq: Handle<Cq>, solicited_only: i32) as Code {
         let state = &cq.get()?.inner;

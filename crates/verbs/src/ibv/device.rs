@@ -1,56 +1,86 @@
 //! The one device, and what a program can ask about it.
 
-use std::ffi::c_char;
-use std::mem::offset_of;
+use std::ffi::{CStr, OsStr, c_char};
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::ptr;
-use std::sync::LazyLock;
 
 use crate::abi::*;
-use crate::ffi::{Errno, Handle, Object, Out, Result, fill, put, require};
+use crate::ffi::{Errno, INVALID, Out, Result, fill, put, require};
+use crate::identity::{self, FIRMWARE, GID, NAME, PART, PKEY, VENDOR, VERBS_NAME};
+use crate::objects::context::ContextHandle;
 use crate::process::process;
 
-/// A locally administered EUI-64, in network order.
-const GUID: u64 = u64::from_ne_bytes(*b"\x02\x00iwarp0");
-const GID: [u64; 2] = [0xfe80_0000_0000_0000_u64.to_be(), GUID];
+/// In network order.
+const GUID: u64 = u64::from_ne_bytes(identity::GUID);
 /// What `ibv_query_port` fills for programs that were built before the struct grew.
 const OLD_PORT_ATTR_LEN: usize = 48;
 /// Objects are limited only by memory and descriptors.
 const PLENTY: i32 = 1 << 20;
 
 /// libefa reads a pointer just past any `ibv_device`, so zeros follow it.
-pub(super) type Device = Object<(ibv_device, [usize; 32]), ()>;
+#[repr(C)]
+struct Device(ibv_device, [usize; 32]);
 
-pub(super) static DEVICE: LazyLock<Handle<Device>> = LazyLock::new(|| {
-    let (name, dev_name) = (text("iwarp0"), text("uverbs0"));
-    let device = ibv_device {
+// SAFETY: its only pointers are null.
+unsafe impl Sync for Device {}
+
+static DEVICE: Device = Device(
+    ibv_device {
+        _ops: [ptr::null(); 2],
         node_type: IBV_NODE_RNIC,
         transport_type: IBV_TRANSPORT_IWARP,
-        name,
-        dev_name,
-        ..Default::default()
-    };
-    Object::create((device, [0; 32]), ())
-});
+        name: text("", NAME),
+        dev_name: text("", VERBS_NAME),
+        dev_path: text("/sys/class/infiniband_verbs/", VERBS_NAME),
+        ibdev_path: text("/sys/class/infiniband/", NAME),
+    },
+    [0; 32],
+);
 
-fn text(text: &str) -> [u8; 64] {
-    std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))
+/// The two strings, and then zeros.
+const fn text<const LEN: usize>(first: &str, second: &str) -> [u8; LEN] {
+    let mut bytes = [0; LEN];
+    let (head, rest) = bytes.split_at_mut(first.len());
+    head.copy_from_slice(first.as_bytes());
+    rest.split_at_mut(second.len()).0.copy_from_slice(second.as_bytes());
+    bytes
 }
 
-fn attributes() -> Result<ibv_device_attr> {
+pub(super) fn face() -> *const ibv_device {
+    (&raw const DEVICE).cast()
+}
+
+/// Fails for a device that is not ours.
+pub(super) fn check(device: *const ibv_device) -> Result<()> {
+    if device == face() { Ok(()) } else { Err(Errno(libc::ENODEV)) }
+}
+
+/// Fails unless the context has this port, and its tables this index.
+fn check_port(context: ContextHandle, port: u32, index: u32) -> Result<()> {
+    context.get().and(require((port, index) == (1, 0)))
+}
+
+fn attributes(context: ContextHandle) -> Result<ibv_device_attr> {
+    context.get()?;
     let limits = process()?.device.limits();
     let (depth, sge, reads) = (limits.queue_depth as i32, limits.sge as i32, i32::from(limits.read_depth));
     Ok(ibv_device_attr {
-        fw_ver: text(env!("CARGO_PKG_VERSION")),
+        fw_ver: text("", FIRMWARE),
         node_guid: GUID,
         sys_image_guid: GUID,
         max_mr_size: isize::MAX as u64,
         page_size_cap: !0xfff,
-        // A locally administered OUI, in nobody's table of quirks.
-        vendor_id: 0x02_6977,
-        vendor_part_id: 1,
+        vendor_id: VENDOR,
+        vendor_part_id: PART,
         max_qp: PLENTY,
         max_qp_wr: depth,
-        device_cap_flags: IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B,
+        device_cap_flags: IBV_DEVICE_SYS_IMAGE_GUID
+            | IBV_DEVICE_SRQ_RESIZE
+            | IBV_DEVICE_MEM_WINDOW
+            | IBV_DEVICE_MEM_WINDOW_TYPE_2B,
         max_sge: sge,
         max_sge_rd: sge,
         max_cq: PLENTY,
@@ -71,8 +101,8 @@ fn attributes() -> Result<ibv_device_attr> {
     })
 }
 
-fn describe_port(port: u8) -> Result<ibv_port_attr> {
-    require(port == 1)?;
+fn describe_port(context: ContextHandle, port: u8) -> Result<ibv_port_attr> {
+    check_port(context, port.into(), 0)?;
     let mut port = ibv_port_attr::default();
     (port.state, port.max_mtu, port.active_mtu) = (IBV_PORT_ACTIVE, IBV_MTU_4096, IBV_MTU_4096);
     (port.gid_tbl_len, port.pkey_tbl_len, port.max_msg_sz, port.link_layer) =
@@ -82,8 +112,19 @@ fn describe_port(port: u8) -> Result<ibv_port_attr> {
     Ok(port)
 }
 
-fn gid_entry() -> ibv_gid_entry {
-    ibv_gid_entry { gid: GID, port_num: 1, gid_type: IBV_GID_TYPE_IB, ..Default::default() }
+/// # Safety
+/// `out` is null or has room for `len` bytes.
+unsafe fn describe_gid(out: *mut ibv_gid_entry, flags: u32, len: usize) -> Result<()> {
+    require(flags == 0)?;
+    let (gid, ndev_ifindex) = (GID.map(u64::from_ne_bytes), identity::link().index);
+    // SAFETY: the caller's promise.
+    unsafe {
+        fill(
+            out,
+            len,
+            &ibv_gid_entry { gid, gid_index: 0, port_num: 1, gid_type: IBV_GID_TYPE_IB, ndev_ifindex },
+        )
+    }
 }
 
 /// A list of one, ended by NULL.
@@ -102,34 +143,46 @@ pub(crate) unsafe fn free_list<T>(list: *mut *mut T) {
 }
 
 export! { table
-    fn query_port(_context: Opaque, port: u8, out: *mut ibv_port_attr, len: usize) as Code {
+    fn query_port(context: ContextHandle, port: u8, out: *mut ibv_port_attr, len: usize) as Code {
         // SAFETY: by the C contract `out` has room for `len` bytes.
-        unsafe { fill(out, len, &describe_port(port)?) }
+        unsafe { fill(out, len, &describe_port(context, port)?) }
     }
-    fn query_device_ex(_context: Opaque, _input: Opaque, out: *mut ibv_device_attr_ex, len: usize) as Code {
-        let orig_attr = attributes()?;
-        let device_cap_flags_ex = orig_attr.device_cap_flags.into();
+    fn query_device_ex(context: ContextHandle, _input: Opaque, out: *mut ibv_device_attr_ex, len: usize) as Code {
+        let orig_attr = attributes(context)?;
+        let attr = ibv_device_attr_ex {
+            orig_attr,
+            completion_timestamp_mask: u64::MAX,
+            // In kHz: the clock counts nanoseconds.
+            hca_core_clock: 1_000_000,
+            device_cap_flags_ex: orig_attr.device_cap_flags.into(),
+            phys_port_cnt_ex: 1,
+            ..Default::default()
+        };
         // SAFETY: by the C contract `out` has room for `len` bytes.
-        unsafe { fill(out, len, &ibv_device_attr_ex { orig_attr, device_cap_flags_ex, phys_port_cnt_ex: 1, ..Default::default() }) }
+        unsafe { fill(out, len, &attr) }
     }
 }
 
 export! { "IBVERBS_1.1"
-    fn ibv_get_device_list(count: Out<'_, i32>) as Pointer<*mut ibv_device> { Ok(list(DEVICE.face(), count)) }
+    fn ibv_get_device_list(count: Out<'_, i32>) as Pointer<*mut ibv_device> { Ok(list(face().cast_mut(), count)) }
     fn ibv_free_device_list(list: *mut *mut ibv_device) as Value<()> {
         // SAFETY: by the C contract the list is ours.
         unsafe { free_list(list) };
         Ok(())
     }
-    fn ibv_get_device_name(_device: Opaque) as Pointer<c_char> { Ok(DEVICE.face::<c_char>().wrapping_add(offset_of!(ibv_device, name))) }
-    fn ibv_get_device_guid(_device: Opaque) as Value<u64> { Ok(GUID) }
-    fn ibv_query_device(_context: Opaque, out: Out<'_, ibv_device_attr>) as Code { put(out, attributes()?) }
-    fn ibv_query_port(_context: Opaque, port: u8, out: *mut ibv_port_attr) as Code {
+    fn ibv_get_device_name(device: Option<&ibv_device>) as Pointer<u8> { Ok(device.ok_or(INVALID)?.name.as_ptr().cast_mut()) }
+    fn ibv_get_device_guid(device: *const ibv_device) as Value<u64> { check(device).map(|()| GUID) }
+    fn ibv_query_device(context: ContextHandle, out: Out<'_, ibv_device_attr>) as Code { put(out, attributes(context)?) }
+    fn ibv_query_port(context: ContextHandle, port: u8, out: *mut ibv_port_attr) as Code {
         // SAFETY: by the C contract `out` has room for the oldest form of the struct.
-        unsafe { fill(out, OLD_PORT_ATTR_LEN, &describe_port(port)?) }
+        unsafe { fill(out, OLD_PORT_ATTR_LEN, &describe_port(context, port)?) }
     }
-    fn ibv_query_gid(_context: Opaque, port: u8, index: i32, out: Out<'_, [u64; 2]>) as Status { require((port, index) == (1, 0)).and_then(|()| put(out, GID)) }
-    fn ibv_query_pkey(_context: Opaque, port: u8, index: i32, out: Out<'_, u16>) as Status { require((port, index) == (1, 0)).and_then(|()| put(out, 0xffff)) }
+    fn ibv_query_gid(context: ContextHandle, port: u8, index: u32, out: Out<'_, [[u8; 8]; 2]>) as Status {
+        check_port(context, port.into(), index).and_then(|()| put(out, GID))
+    }
+    fn ibv_query_pkey(context: ContextHandle, port: u8, index: u32, out: Out<'_, u16>) as Status {
+        check_port(context, port.into(), index).and_then(|()| put(out, PKEY))
+    }
     // Nothing is pinned, so a fork needs no preparation.
     fn ibv_fork_init() as Code { Ok(()) }
     fn ibv_dontfork_range(_start: Opaque, _len: usize) as Code { Ok(()) }
@@ -138,21 +191,53 @@ export! { "IBVERBS_1.1"
 
 export! { "IBVERBS_1.0"
     fn ibv_get_sysfs_path() as Pointer<c_char> { Ok(c"/sys".as_ptr().cast_mut()) }
-    fn ibv_read_sysfs_file() as Status { Err(Errno(libc::ENOENT)) }
-}
-export! { "IBVERBS_1.5" fn ibv_get_pkey_index(_context: Opaque, port: u8, key: u16) as Status { require((port, key) == (1, 0xffff)) } }
-export! { "IBVERBS_1.9" fn ibv_get_device_index(_device: Opaque) as Value<i32> { Ok(0) } }
-export! { "IBVERBS_1.11"
-    fn _ibv_query_gid_ex(_context: Opaque, port: u32, index: u32, out: *mut ibv_gid_entry, _flags: u32, len: usize) as Code {
-        // SAFETY: by the C contract `out` has room for `len` bytes.
-        require((port, index) == (1, 0)).and_then(|()| unsafe { fill(out, len, &gid_entry()) })
+    /// Gives a string without its final newline, and its length.
+    fn ibv_read_sysfs_file(folder: *const c_char, file: *const c_char, out: *mut u8, room: usize) as Count {
+        require(!folder.is_null() && !file.is_null() && !out.is_null())?;
+        // SAFETY: by the C contract both are strings.
+        let [folder, file] = [folder, file].map(|part| unsafe { CStr::from_ptr(part) }.to_bytes());
+        let (path, mut bytes) = (PathBuf::from(OsStr::from_bytes(&[folder, file].join(&b'/'))), Vec::new());
+        File::open(path)?.take(room as u64).read_to_end(&mut bytes)?;
+        bytes.pop_if(|last| *last == b'\n');
+        require(bytes.len() < room)?;
+        bytes.push(0);
+        // SAFETY: by the C contract `out` has `room` bytes, and there are no more than that.
+        unsafe { out.copy_from(bytes.as_ptr(), bytes.len()) };
+        Ok(bytes.len() - 1)
     }
-    fn _ibv_query_gid_table(_context: Opaque, out: *mut ibv_gid_entry, room: usize, _flags: u32, len: usize) as Count {
+}
+export! { "IBVERBS_1.5"
+    fn ibv_get_pkey_index(context: ContextHandle, port: u8, key: u16) as Status { check_port(context, port.into(), 0).and(require(key == PKEY)) }
+}
+// An index is the kernel's, and a program that has one asks netlink about it.
+export! { "IBVERBS_1.9" fn ibv_get_device_index() as Value<i32> { Ok(-1) } }
+export! { "IBVERBS_1.11"
+    fn _ibv_query_gid_ex(context: ContextHandle, port: u32, index: u32, out: *mut ibv_gid_entry, flags: u32, len: usize) as Code {
         // SAFETY: by the C contract `out` has room for `len` bytes.
-        require(room > 0).and_then(|()| unsafe { fill(out, len, &gid_entry()) }).map(|()| 1)
+        check_port(context, port, index).and_then(|()| unsafe { describe_gid(out, flags, len) })
+    }
+    /// Fails with a negative errno.
+    fn _ibv_query_gid_table(context: ContextHandle, out: *mut ibv_gid_entry, room: usize, flags: u32, len: usize) as Value<isize> {
+        // SAFETY: by the C contract each of the entries has `len` bytes.
+        let filled = context.get().and(require(room > 0)).and_then(|()| unsafe { describe_gid(out, flags, len) });
+        Ok(filled.map_or_else(|errno| -errno.set() as isize, |()| 1))
     }
 }
 export! { "IBVERBS_1.13" fn ibv_is_fork_initialized() as Value<u32> { Ok(IBV_FORK_UNNEEDED) } }
-// Only a Write's last byte is ordered.
+// Only a Write's last word is ordered.
 export! { "IBVERBS_1.14" fn ibv_query_qp_data_in_order() as Value<i32> { Ok(0) } }
-export! { private fn ibv_query_gid_type(_context: Opaque, _port: u8, _index: u32, out: Out<'_, u32>) as Status { put(out, IBV_GID_TYPE_IB) } }
+export! { "IBVERBS_1.16"
+    /// In units of 100 Mb/s.
+    fn ibv_query_port_speed(context: ContextHandle, port: u32, out: Out<'_, u64>) as Code { check_port(context, port, 0).and_then(|()| put(out, 100)) }
+}
+export! { "IBVERBS_1.18"
+    fn _ibv_query_comp_cntr_caps(_context: Opaque, out: *mut (), len: usize) as Code {
+        // SAFETY: by the C contract `out` has room for `len` bytes.
+        unsafe { fill(out, len, &()) }.and(Err(Errno(libc::EOPNOTSUPP)))
+    }
+}
+export! { private
+    fn ibv_query_gid_type(context: ContextHandle, port: u8, index: u32, out: Out<'_, u32>) as Status {
+        check_port(context, port.into(), index).and_then(|()| put(out, IBV_GID_TYPE_IB))
+    }
+}

@@ -1,17 +1,21 @@
-//! Protection domains, regions and windows.
+//! Protection domains and regions.
 
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::Mutex;
 
 use rnic_sim::{Access, RegionOptions};
+use rustix::param::page_size;
 
 use crate::abi::*;
-use crate::ffi::{Errno, Handle, Object, Result, lock, require};
+use crate::ffi::{Errno, Handle, INVALID, Object, Result, lock, require};
+use crate::mappings;
 use crate::objects::context::ContextHandle;
-use crate::objects::memory::{Keys, Mr, MrState, Mw, Pd, PdState, Region};
-use crate::objects::users::Users;
-use crate::process::process;
-use crate::strict::mapping;
+use crate::objects::memory::{Mr, Pd, PdState, Region, Registered};
+use crate::strict::{self, Rule, mapping};
+
+/// The flags that rdma-core defines, and the range that it lets a device ignore. The two above `HUGETLB` are for flushes.
+const KNOWN_ACCESS: u32 = ((IBV_ACCESS_HUGETLB << 3) - 1) | ((1 << 30) - IBV_ACCESS_OPTIONAL_FIRST);
+const FAULT: Errno = Errno(libc::EFAULT);
 
 pub(super) fn options(access: u32, address: u64) -> RegionOptions {
     let rights = [
@@ -35,45 +39,85 @@ pub(super) fn check_rights(remote: u32, local: u32) -> Result<()> {
 }
 
 pub(crate) fn create_pd(context: ContextHandle) -> Result<Handle<Pd>> {
-    context.get()?;
-    let state = PdState {
-        context,
-        pd: process()?.device.create_pd(),
-        keys: Keys::default(),
-        users: Users::default(),
-    };
-    Ok(Object::create(ibv_pd { context: context.face(), handle: 0 }, state))
+    Ok(Object::create(ibv_pd { context: context.face(), handle: 0 }, PdState::new(context)?))
 }
 
+/// What a program asks to have registered.
+#[derive(Clone, Copy)]
+pub(super) struct Request {
+    pub(super) addr: Opaque,
+    pub(super) length: usize,
+    pub(super) iova: u64,
+    pub(super) access: u32,
+}
+
+impl Request {
+    fn check(self, call: &str) -> Result<()> {
+        let Self { length, iova, access, .. } = self;
+        let (start, page) = (self.addr as u64, page_size() as u64);
+        check_rights(access, access)?;
+        let end = start.checked_add(length as u64).ok_or(INVALID)?;
+        strict::check(length > 0, call, Rule::EmptyRegion)?;
+        strict::check(start % page == iova % page, call, Rule::IovaOffset)?;
+        strict::check(access & !KNOWN_ACCESS == 0, call, Rule::UnknownAccess)?;
+        // Memory for on-demand paging need not be mapped yet.
+        if access & IBV_ACCESS_ON_DEMAND != 0 {
+            return Ok(strict::check(false, call, Rule::OnDemand)?);
+        }
+        let is_written = access & IBV_ACCESS_LOCAL_WRITE != 0;
+        if length == 0 || mappings::allow(start..end, is_written) { Ok(()) } else { Err(FAULT) }
+    }
+
+    /// # Safety
+    /// The memory stays mapped until it is deregistered.
+    unsafe fn enter(self, call: &str, pd: Handle<Pd>) -> Result<(ibv_mr, Registered)> {
+        let (domain, Self { addr, length, iova, access }) = (&pd.get()?.inner, self);
+        self.check(call)?;
+        let start = NonNull::new(addr.cast()).or((length == 0).then(NonNull::dangling)).ok_or(FAULT)?;
+        // SAFETY: the caller's promise. The memory is writable if it has local write access, and every way of writing to it
+        // is checked for that access.
+        let region =
+            unsafe { domain.pd()?.register_raw(start, length, mapping::guarded(options(access, iova))) }?;
+        let (key, context) = (region.stag().0, domain.context.face());
+        let face = ibv_mr { context, pd: pd.face(), addr, length, handle: key, lkey: key, rkey: key };
+        Ok((face, Registered::new(domain, Region { region, access })))
+    }
+
+    /// # Safety
+    /// The memory stays mapped until it is deregistered.
+    pub(super) unsafe fn register(self, pd: Handle<Pd>) -> Result<*mut ibv_mr> {
+        // SAFETY: the caller's promise.
+        let (face, registered) = unsafe { self.enter("ibv_reg_mr", pd) }?;
+        Ok(Object::create_local(face, Mutex::new(registered)).face())
+    }
+}
+
+/// Registers anew, with what `flags` selects from `pd` and `new`. A failure leaves the region as it was.
+///
 /// # Safety
 /// The memory stays mapped until it is deregistered.
-unsafe fn register(
-    pd: Handle<Pd>,
-    addr: Opaque,
-    length: usize,
-    iova: u64,
-    access: u32,
-) -> Result<*mut ibv_mr> {
-    let (domain, PdState { keys, users, .. }) = (pd.get()?, &pd.get()?.inner);
-    check_rights(access, access)?;
-    let start =
-        NonNull::new(addr.cast()).or((length == 0).then(NonNull::dangling)).ok_or(Errno(libc::EFAULT))?;
-    // SAFETY: by the C contract the memory stays mapped until it is deregistered, and is writable if it has
-    // local write access. Every way of writing to it is checked for that access.
-    let region =
-        unsafe { domain.inner.pd.register_raw(start, length, mapping::guarded(options(access, iova))) }?;
-    let (key, region) = (region.stag().0, Arc::new(Region { region, access }));
-    lock(&keys.0).insert(key, region.clone());
-    let face = ibv_mr {
-        context: field!(domain, context),
-        pd: pd.face(),
-        addr,
-        length,
-        handle: key,
-        lkey: key,
-        rkey: key,
+unsafe fn reregister(mr: &Mr, flags: u32, pd: Handle<Pd>, new: Request) -> Result<()> {
+    let mut registered = lock(&mr.inner);
+    let Region { region, access } = &*registered.region;
+    strict::check(region.windows() == 0, "ibv_rereg_mr", Rule::WindowBound)?;
+    let old = Request {
+        addr: field!(mr, addr),
+        length: region.len(),
+        iova: region.remote().offset,
+        access: *access,
     };
-    Ok(Object::create(face, MrState { region, keys: keys.clone(), _pd: users.clone() }).face())
+    let choose = |flag: u32| if flags & flag == 0 { old } else { new };
+    let request = Request {
+        access: choose(IBV_REREG_MR_CHANGE_ACCESS).access,
+        ..choose(IBV_REREG_MR_CHANGE_TRANSLATION)
+    };
+    let pd = if flags & IBV_REREG_MR_CHANGE_PD == 0 { linked!(Pd, mr, pd) } else { pd };
+    // SAFETY: the caller's promise.
+    let (face, replacement) = unsafe { request.enter("ibv_rereg_mr", pd) }?;
+    // SAFETY: by the C contract no other thread uses a region while it is being changed.
+    unsafe { mr.raw().write(face) };
+    *registered = replacement;
+    Ok(())
 }
 
 export! { "IBVERBS_1.1"
@@ -86,40 +130,37 @@ export! { "IBVERBS_1.1"
     }
     fn ibv_reg_mr(pd: Handle<Pd>, addr: Opaque, length: usize, access: u32) as Pointer<ibv_mr> {
         // SAFETY: by the C contract the memory stays mapped.
-        unsafe { register(pd, addr, length, addr as u64, access) }
+        unsafe { Request { addr, length, iova: addr as u64, access }.register(pd) }
+    }
+    fn ibv_rereg_mr(mr: Handle<Mr>, flags: u32, pd: Handle<Pd>, addr: Opaque, length: usize, access: u32) as Value<i32> {
+        let is_sound = flags < IBV_REREG_MR_CHANGE_ACCESS << 1
+            && (flags & IBV_REREG_MR_CHANGE_TRANSLATION == 0 || length > 0 && !addr.is_null())
+            && (flags & IBV_REREG_MR_CHANGE_ACCESS != 0 || access == 0);
+        let (result, failure) = match require(is_sound).and(mr.get()) {
+            Err(errno) => (Err(errno), IBV_REREG_MR_ERR_INPUT),
+            // SAFETY: by the C contract the memory stays mapped.
+            Ok(mr) => (unsafe { reregister(mr, flags, pd, Request { addr, length, iova: addr as u64, access }) }, IBV_REREG_MR_ERR_CMD),
+        };
+        Ok(result.map_err(Errno::set).map_or(failure, |()| 0))
     }
     fn ibv_dereg_mr(mr: Handle<Mr>) as Code {
-        mr.get()?;
-        // SAFETY: by the C contract the program is done with it.
-        let MrState { region, keys, .. } = unsafe { mr.destroy() };
-        lock(&keys.0).remove(&region.region.stag().0);
+        if !mr.is_inherited() {
+            strict::check(lock(&mr.get()?.inner).region.region.windows() == 0, "ibv_dereg_mr", Rule::WindowBound)?;
+            // SAFETY: by the C contract the program is done with it.
+            drop(unsafe { mr.destroy() });
+        }
         Ok(())
     }
 }
 export! { "IBVERBS_1.7"
     fn ibv_reg_mr_iova(pd: Handle<Pd>, addr: Opaque, length: usize, iova: u64, access: u32) as Pointer<ibv_mr> {
         // SAFETY: by the C contract the memory stays mapped.
-        unsafe { register(pd, addr, length, iova, access) }
+        unsafe { Request { addr, length, iova, access }.register(pd) }
     }
 }
 export! { "IBVERBS_1.8"
     fn ibv_reg_mr_iova2(pd: Handle<Pd>, addr: Opaque, length: usize, iova: u64, access: u32) as Pointer<ibv_mr> {
         // SAFETY: by the C contract the memory stays mapped.
-        unsafe { register(pd, addr, length, iova, access) }
-    }
-}
-
-export! { table
-    fn alloc_mw(pd: Handle<Pd>, kind: u32) as Pointer<ibv_mw> {
-        require(matches!(kind, IBV_MW_TYPE_1 | IBV_MW_TYPE_2))?;
-        let (domain, window) = (pd.get()?, pd.get()?.inner.pd.create_window()?);
-        let face = ibv_mw { context: field!(domain, context), pd: pd.face(), rkey: window.stag().0, handle: 0, kind };
-        Ok(Object::create(face, (window, domain.inner.users.clone())).face())
-    }
-    fn dealloc_mw(mw: Handle<Mw>) as Code {
-        mw.get()?;
-        // SAFETY: by the C contract the program is done with it.
-        drop(unsafe { mw.destroy() });
-        Ok(())
+        unsafe { Request { addr, length, iova, access }.register(pd) }
     }
 }

@@ -1,5 +1,6 @@
 //! The `ibv_*` functions. Those that C calls through a table are gathered by `context`, `poll` and `extended`.
 
+mod allocation;
 mod buffers;
 pub(crate) mod context;
 pub(crate) mod cq;
@@ -12,3 +13,4 @@ mod poll;
 mod post;
 pub(crate) mod qp;
 pub(crate) mod srq;
+mod window;

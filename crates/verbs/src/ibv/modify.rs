@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use rnic_sim::QpState;
 
+use super::qp::discard;
 use crate::abi::*;
 use crate::ffi::{Errno, Handle, INVALID, In, Out, Result, lock, put, require, unsupported};
-use crate::objects::cq::Cq;
 use crate::objects::qp::Qp;
 use crate::process::process;
 use crate::strict::{self, Rule};
@@ -18,6 +18,8 @@ const DEFINED_BITS: u32 = ((IBV_QP_DEST_QPN << 1) - 1) | IBV_QP_RATE_LIMIT;
 /// Until the connection manager has connected it, the state is whatever the program last asked for.
 fn state(qp: &Qp) -> u32 {
     match qp.inner.engine().state() {
+        // A new iWARP queue pair is Idle, which drivers report as INIT.
+        QpState::Idle if qp.inner.replacement.get().is_none() => field!(qp, qp_base.state).max(IBV_QPS_INIT),
         QpState::Idle | QpState::Connecting => field!(qp, qp_base.state),
         QpState::ReadyToSend => IBV_QPS_RTS,
         QpState::Closing => IBV_QPS_SQD,
@@ -71,11 +73,7 @@ fn reset(qp: &Qp) -> Result<()> {
     qp.inner.ledger.iter().for_each(|ledger| ledger.restart(&new));
     *lock(qp.inner.replacement.get_or_init(|| Mutex::new(new.clone()))) = new.clone();
     *lock(&qp.inner.attr) = ibv_qp_attr::default();
-    old.abort();
-    for cq in [linked!(Cq, qp, qp_base.send_cq), linked!(Cq, qp, qp_base.recv_cq)] {
-        cq.get()?.inner.forget(old.id());
-    }
-    Ok(())
+    discard(qp, &old)
 }
 
 /// Keeps the attributes that mean nothing over TCP, so that they read back.

@@ -51,25 +51,45 @@ export! { "IBVERBS_1.0"
 export! { "IBVERBS_1.1"
     fn ibv_rate_to_mbps(code: u32) as Value<i32> { Ok(rate(code).0) }
     fn mbps_to_ibv_rate(mbps: i32) as Value<u32> { find_rate(|rate| rate.0 == mbps) }
+    // Programs and their users search logs for these words, so they are the same as rdma-core's.
     fn ibv_node_type_str(kind: u32) as Pointer<c_char> {
-        name(&[c"unknown", c"InfiniBand channel adapter", c"InfiniBand switch", c"InfiniBand router", c"iWARP NIC"], kind)
+        name(&[
+            c"unknown", c"InfiniBand channel adapter", c"InfiniBand switch", c"InfiniBand router", c"iWARP NIC", c"usNIC",
+            c"usNIC UDP", c"unspecified",
+        ], kind)
     }
-    fn ibv_port_state_str(state: u32) as Pointer<c_char> { name(&[c"no change", c"down", c"init", c"armed", c"active", c"active, deferred"], state) }
+    fn ibv_port_state_str(state: u32) as Pointer<c_char> {
+        name(&[c"no state change (NOP)", c"down", c"init", c"armed", c"active", c"active defer"], state)
+    }
     fn ibv_wc_status_str(status: u32) as Pointer<c_char> {
         name(&[
-            c"success", c"local length error", c"local queue pair operation error", c"local EE context error",
-            c"local protection error", c"work request flushed", c"memory window bind error", c"bad response",
-            c"local access error", c"remote invalid request", c"remote access error", c"remote operation error",
-            c"too many retries", c"too many receiver-not-ready retries",
+            c"success", c"local length error", c"local QP operation error", c"local EE context operation error",
+            c"local protection error", c"Work Request Flushed Error", c"memory management operation error",
+            c"bad response error", c"local access error", c"remote invalid request error", c"remote access error",
+            c"remote operation error", c"transport retry counter exceeded", c"RNR retry counter exceeded",
+            c"local RDD violation error", c"remote invalid RD request", c"aborted error", c"invalid EE context number",
+            c"invalid EE context state", c"fatal error", c"response timeout error", c"general error", c"TM error",
+            c"TM software rendezvous",
         ], status)
     }
     fn ibv_event_type_str(kind: u32) as Pointer<c_char> {
         name(&[
-            c"completion queue error", c"queue pair failed", c"queue pair request error", c"queue pair access error",
-            c"connection established", c"send queue drained", c"path migrated", c"path migration failed", c"device failed",
-            c"port active", c"port error", c"LID changed", c"partition key changed", c"subnet manager changed",
-            c"shared receive queue error", c"shared receive queue limit reached", c"last work request reached",
+            c"CQ error", c"local work queue catastrophic error", c"invalid request local work queue error",
+            c"local access violation work queue error", c"communication established", c"send queue drained", c"path migrated",
+            c"path migration request error", c"local catastrophic error", c"port active", c"port error", c"LID change",
+            c"P_Key change", c"SM change", c"SRQ catastrophic error", c"SRQ limit reached", c"last WQE reached",
+            c"client reregistration", c"GID table change", c"WQ fatal", c"Device link speed change",
         ], kind)
+    }
+}
+
+export! { private
+    fn ibv_wr_opcode_str(opcode: u32) as Pointer<c_char> {
+        name(&[
+            c"rdma-write", c"rdma-write-with-imm", c"send", c"send-with-imm", c"rdma-read", c"atomic-cmp-and-swp",
+            c"atomic-fetch-and-add", c"local-inv", c"bind-mw", c"send-with-inv", c"tso", c"driver1", c"unknown", c"unknown",
+            c"flush", c"atomic-write",
+        ], opcode)
     }
 }
 

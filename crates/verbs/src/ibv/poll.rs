@@ -2,9 +2,12 @@
 
 use std::mem::MaybeUninit;
 
+use rustix::time::{ClockId, clock_gettime};
+
 use crate::abi::*;
-use crate::ffi::{Errno, Handle, INVALID, Result, lock};
-use crate::objects::cq::Cq;
+use crate::ffi::{Errno, Handle, INVALID, In, Result, lock, require};
+use crate::objects::context::ContextHandle;
+use crate::objects::cq::{Cq, translate};
 
 pub(super) fn cq_face(base: ibv_cq) -> ibv_cq_ex {
     ibv_cq_ex {
@@ -18,6 +21,8 @@ pub(super) fn cq_face(base: ibv_cq) -> ibv_cq_ex {
         read_imm_data: read_imm_data as Function,
         read_qp_num: read_qp_num as Function,
         read_wc_flags: read_wc_flags as Function,
+        read_completion_ts: read_completion_ts as Function,
+        read_completion_wallclock_ns: read_completion_wallclock_ns as Function,
         read_src_qp: read_zero as Function,
         read_slid: read_zero as Function,
         read_sl: read_zero as Function,
@@ -36,20 +41,27 @@ fn hold_cq(cq: &Cq, held: bool) {
 }
 
 fn advance(cq: &Cq) -> Result<()> {
-    let mut wc = [MaybeUninit::new(ibv_wc::default())];
-    if cq.inner.poll(&mut wc) == 0 {
-        return Err(Errno(libc::ENOENT));
-    }
-    // SAFETY: it was initialized above.
-    let wc = unsafe { wc[0].assume_init() };
-    *lock(&cq.inner.current) = wc;
-    field!(cq, status = wc.status);
-    field!(cq, wr_id = wc.wr_id);
-    Ok(())
+    let found = cq.inner.poll(1, |_, completion| {
+        let wc = translate(completion);
+        *lock(&cq.inner.current) = (wc, completion.timestamp);
+        field!(cq, status = wc.status);
+        field!(cq, wr_id = wc.wr_id);
+    });
+    if found == 0 { Err(Errno(libc::ENOENT)) } else { Ok(()) }
 }
 
 fn current(cq: Handle<Cq>) -> Result<ibv_wc> {
-    Ok(*lock(&cq.get()?.inner.current))
+    Ok(lock(&cq.get()?.inner.current).0)
+}
+
+fn nanoseconds(clock: ClockId) -> u64 {
+    let now = clock_gettime(clock);
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+/// The device's clock, which counts nanoseconds.
+pub(super) fn device_clock() -> u64 {
+    nanoseconds(ClockId::Monotonic)
 }
 
 export! { table
@@ -57,10 +69,11 @@ export! { table
         let room = usize::try_from(room).map_err(|_| INVALID)?;
         // SAFETY: by the C contract `out` has room for that many.
         let out = if room == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(out, room) } };
-        Ok(cq.get()?.inner.poll(out))
+        Ok(cq.get()?.inner.poll(room, |index, completion| _ = out[index].write(translate(completion))))
     }
-    fn start_poll(cq: Handle<Cq>) as Code {
+    fn start_poll(cq: Handle<Cq>, attr: In<'_, ibv_poll_cq_attr>) as Code {
         let cq = cq.get()?;
+        require(attr.is_none_or(|attr| attr.comp_mask == 0))?;
         hold_cq(cq, true);
         advance(cq).inspect_err(|_| hold_cq(cq, false))
     }
@@ -72,6 +85,20 @@ export! { table
     fn read_imm_data(cq: Handle<Cq>) as Value<u32> { Ok(current(cq)?.imm_data) }
     fn read_qp_num(cq: Handle<Cq>) as Value<u32> { Ok(current(cq)?.qp_num) }
     fn read_wc_flags(cq: Handle<Cq>) as Value<u32> { Ok(current(cq)?.wc_flags) }
+    fn read_completion_ts(cq: Handle<Cq>) as Value<u64> { Ok(lock(&cq.get()?.inner.current).1) }
+    fn read_completion_wallclock_ns(cq: Handle<Cq>) as Value<u64> {
+        let age = device_clock() - lock(&cq.get()?.inner.current).1;
+        Ok(nanoseconds(ClockId::Realtime) - age)
+    }
+    /// Like adapters, this gives the whole count as nanoseconds.
+    fn query_rt_values(context: ContextHandle, values: Option<&mut ibv_values_ex>) as Code {
+        let values = context.get().and(values.ok_or(INVALID))?;
+        require(values.comp_mask & !IBV_VALUES_MASK_RAW_CLOCK == 0)?;
+        if values.comp_mask != 0 {
+            (values.raw_clock.tv_sec, values.raw_clock.tv_nsec) = (0, device_clock() as _);
+        }
+        Ok(())
+    }
     /// For the fields of InfiniBand's paths.
     fn read_zero() as Value<u32> { Ok(0) }
 }

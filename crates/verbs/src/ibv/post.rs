@@ -5,11 +5,11 @@ use std::iter;
 use rnic_sim::{Atomic, Buffer, QueuePair, RecvRequest, RemoteAddress, SendRequest, Stag};
 
 use super::buffers::{Purpose, registered};
-use super::memory;
+use super::window;
 use crate::abi::*;
-use crate::ffi::{Errno, Handle, INVALID, In, Out, Result, array, put, require, unsupported};
+use crate::ffi::{Errno, Handle, INVALID, In, Out, Result, array, put, unsupported};
 use crate::objects::ledger::Usage;
-use crate::objects::memory::{Keys, Mr, Mw};
+use crate::objects::memory::{Keys, Mw};
 use crate::objects::qp::{Qp, QpInner};
 use crate::objects::srq::Srq;
 use crate::strict::{self, Rule};
@@ -48,7 +48,7 @@ impl QpInner {
         let solicit = |request: SendRequest| {
             if wr.send_flags & IBV_SEND_SOLICITED == 0 { request } else { request.solicited() }
         };
-        let mut request = match wr.opcode {
+        let request = match wr.opcode {
             IBV_WR_SEND => solicit(SendRequest::send(id, buffer)),
             IBV_WR_SEND_WITH_INV => solicit(SendRequest::send_with_invalidate(id, buffer, Stag(wr.imm_data))),
             IBV_WR_RDMA_WRITE => SendRequest::write(id, buffer, remote),
@@ -66,52 +66,27 @@ impl QpInner {
             IBV_WR_LOCAL_INV => SendRequest::local_invalidate(id, Stag(wr.imm_data)),
             // SAFETY: the caller's promise.
             IBV_WR_BIND_MW => unsafe {
-                self.bind(id, Handle::from_face(wr.mw).get()?, &wr.bind_info, Some(wr.mw_rkey))?.0
+                window::bind_request(
+                    &self.engine(),
+                    id,
+                    Handle::from_face(wr.mw).get()?,
+                    &wr.bind_info,
+                    Some(wr.mw_rkey),
+                )?
+                .0
             },
             IBV_WR_SEND_WITH_IMM => {
                 return unsupported("iWARP has no Send with immediate data: use a Write with immediate data");
             }
             _ => return unsupported("iWARP does not have this work request's opcode"),
         };
-        if wr.send_flags & IBV_SEND_FENCE != 0 {
-            request = request.fence();
-        }
-        Ok(self.signal(request, wr.send_flags))
+        Ok(self.with_flags(request, wr.send_flags))
     }
 
     #[inline]
-    fn signal(&self, request: SendRequest, flags: u32) -> SendRequest {
+    fn with_flags(&self, request: SendRequest, flags: u32) -> SendRequest {
+        let request = if flags & IBV_SEND_FENCE == 0 { request } else { request.fence() };
         if self.signals_all || flags & IBV_SEND_SIGNALED != 0 { request } else { request.unsignaled() }
-    }
-
-    /// A window of type 2 has the program's choice of `rkey`, and belongs to this queue pair.
-    ///
-    /// # Safety
-    /// The region that `info` names is null or alive.
-    unsafe fn bind(
-        &self,
-        id: u64,
-        mw: &Mw,
-        info: &ibv_mw_bind_info,
-        rkey: Option<u32>,
-    ) -> Result<(SendRequest, Stag)> {
-        let window = &mw.inner.0;
-        require((field!(mw, kind) == IBV_MW_TYPE_2) == rkey.is_some())?;
-        if info.length == 0 && rkey.is_none() {
-            return Ok((SendRequest::local_invalidate(id, window.stag()), window.stag()));
-        }
-        // SAFETY: the caller's promise.
-        let region = &unsafe { Handle::<Mr>::from_face(info.mr) }.get()?.inner.region;
-        require(
-            region.access & IBV_ACCESS_MW_BIND != 0
-                && rkey.is_none_or(|rkey| rkey >> 8 == window.stag().0 >> 8),
-        )?;
-        memory::check_rights(info.mw_access_flags, region.access)?;
-        let options = memory::options(info.mw_access_flags, info.addr);
-        let options = rkey.map_or(options, |rkey| options.key(rkey as u8).only_for(&self.engine()));
-        let (request, remote) =
-            window.bind_request(id, &region.region, region.range(info.addr, info.length)?, options)?;
-        Ok((request, remote.stag))
     }
 }
 
@@ -225,9 +200,16 @@ export! { table
     }
     fn bind_mw(qp: Handle<Qp>, mw: Handle<Mw>, bind: In<'_, ibv_mw_bind>) as Code {
         let (qp, mw, bind) = (&qp.get()?.inner, mw.get()?, bind.ok_or(INVALID)?);
+        let engine = qp.engine();
         // SAFETY: by the C contract the region is alive.
-        let (request, stag) = unsafe { qp.bind(bind.wr_id, mw, &bind.bind_info, None) }?;
-        qp.engine().post_send(qp.signal(request, bind.send_flags)).map_err(|refused| refused.error)?;
+        let (request, stag) = unsafe { window::bind_request(&engine, bind.wr_id, mw, &bind.bind_info, None) }?;
+        let page = qp.ledger.as_ref().map(|ledger| ledger.open());
+        qp.check_room("ibv_bind_mw", &engine, 1)?;
+        engine.post_send(qp.with_flags(request, bind.send_flags)).map_err(|refused| refused.error)?;
+        if let Some(page) = page {
+            let wr = ibv_send_wr { opcode: IBV_WR_BIND_MW, send_flags: bind.send_flags, ..Default::default() };
+            page.enter(iter::once(qp.usage(&wr, &[])));
+        }
         field!(mw, rkey = stag.0);
         Ok(())
     }

@@ -4,11 +4,13 @@ use std::ptr;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Wake;
 
+use rnic_sim::QueuePair;
+
 use super::extended;
 use crate::abi::*;
 use crate::ffi::{Handle, INVALID, Object, Result, require, unsupported};
 use crate::objects::context::Registration;
-use crate::objects::cq::Cq;
+use crate::objects::cq::{self, Cq};
 use crate::objects::ledger::Ledger;
 use crate::objects::memory::Pd;
 use crate::objects::qp::{Qp, QpInner};
@@ -42,8 +44,9 @@ pub(crate) unsafe fn create(pd: Handle<Pd>, attr: &mut ibv_qp_init_attr) -> Resu
     let (send_cq, recv_cq, srq): (Handle<Cq>, Handle<Cq>, Handle<Srq>) = unsafe {
         (Handle::from_face(attr.send_cq), Handle::from_face(attr.recv_cq), Handle::from_face(attr.srq))
     };
-    let (send_cq, recv_cq, srq) = (send_cq.get()?, recv_cq.get()?, srq.get().ok());
-    let (limits, mut cap) = (domain.pd.device().limits(), attr.cap);
+    let (send_cq, recv_cq, srq) =
+        (send_cq.get()?, recv_cq.get()?, (!attr.srq.is_null()).then(|| srq.get()).transpose()?);
+    let (limits, mut cap) = (domain.pd()?.device().limits(), attr.cap);
     let fits = |entries: u32| entries as usize <= limits.sge;
     require(
         fits(cap.max_send_sge)
@@ -60,7 +63,7 @@ pub(crate) unsafe fn create(pd: Handle<Pd>, attr: &mut ibv_qp_init_attr) -> Resu
     cap.max_send_sge = cap.max_send_sge.max(1);
 
     let mut builder =
-        domain.pd.qp_builder(&send_cq.cq).recv_cq(&recv_cq.cq).send_depth(cap.max_send_wr as usize);
+        domain.pd()?.qp_builder(&send_cq.cq).recv_cq(&recv_cq.cq).send_depth(cap.max_send_wr as usize);
     let mut parents = vec![domain.users.clone(), send_cq.users.clone(), recv_cq.users.clone()];
     builder = match srq {
         Some(srq) => {
@@ -105,7 +108,7 @@ pub(crate) unsafe fn create(pd: Handle<Pd>, attr: &mut ibv_qp_init_attr) -> Resu
         registration: Registration::new(domain.context.get()?, id),
         _parents: parents,
     };
-    let handle = Object::create(extended::qp_face(base), inner);
+    let handle = Object::create_local(extended::qp_face(base), inner);
     handle.get()?.inner.registration.enter(handle.face(), weak, !srq.is_null())
 }
 
@@ -139,14 +142,22 @@ pub(crate) fn basic_part(attr: &mut ibv_qp_init_attr_ex) -> Result<&mut ibv_qp_i
     Ok(unsafe { &mut *ptr::from_mut(attr).cast() })
 }
 
+/// Ends `engine`, which is or was behind `qp`, so that none of its completions is seen.
+pub(super) fn discard(qp: &Qp, engine: &QueuePair) -> Result<()> {
+    let queues =
+        [&linked!(Cq, qp, qp_base.send_cq).get()?.inner, &linked!(Cq, qp, qp_base.recv_cq).get()?.inner];
+    cq::forget(queues, engine.id(), || engine.abort());
+    Ok(())
+}
+
 pub(crate) fn destroy(handle: Handle<Qp>) -> Result<()> {
+    if handle.is_inherited() {
+        return Ok(());
+    }
     let qp = handle.get()?;
     qp.inner.registration.leave()?;
     // The connection lingers in the background, and at exit, until the peer has all that had completed.
-    qp.inner.engine().abort();
-    for cq in [linked!(Cq, qp, qp_base.send_cq), linked!(Cq, qp, qp_base.recv_cq)] {
-        cq.get()?.inner.forget(qp.inner.engine().id());
-    }
+    discard(qp, &qp.inner.engine())?;
     // SAFETY: by the C contract the program is done with it, and no event names it.
     drop(unsafe { handle.destroy() });
     Ok(())

@@ -11,8 +11,8 @@ use crate::objects::users::Users;
 
 pub(crate) fn create(pd: Handle<Pd>, srq_context: Opaque, attr: ibv_srq_attr) -> Result<*mut ibv_srq> {
     let (domain, context) = (&pd.get()?.inner, field!(pd.get()?, context));
-    require(attr.max_sge as usize <= domain.pd.device().limits().sge)?;
-    let srq = domain.pd.create_srq(attr.max_wr as usize)?;
+    require(attr.max_sge as usize <= domain.pd()?.device().limits().sge)?;
+    let srq = domain.pd()?.create_srq(attr.max_wr as usize)?;
     let face = ibv_srq { context, srq_context, pd: pd.face(), handle: srq.id() as u32, ..Default::default() };
     let registration = Registration::new(domain.context.get()?, srq.id() as u32);
     let state = SrqState {
@@ -23,7 +23,7 @@ pub(crate) fn create(pd: Handle<Pd>, srq_context: Opaque, attr: ibv_srq_attr) ->
         users: Users::default(),
         _pd: domain.users.clone(),
     };
-    let handle = Object::create(face, state);
+    let handle = Object::create_local(face, state);
     handle.get()?.inner.registration.enter(handle.face(), Weak::new(), false)
 }
 
@@ -39,6 +39,9 @@ pub(crate) unsafe fn create_extended(attr: &ibv_srq_init_attr_ex) -> Result<*mut
 }
 
 pub(crate) fn destroy(srq: Handle<Srq>) -> Result<()> {
+    if srq.is_inherited() {
+        return Ok(());
+    }
     srq.get()?.inner.users.check_unused()?;
     srq.get()?.inner.registration.leave()?;
     // SAFETY: by the C contract the program is done with it, and no queue pair or event names it.
@@ -52,18 +55,19 @@ export! { "IBVERBS_1.1"
     }
     fn ibv_modify_srq(srq: Handle<Srq>, attr: In<'_, ibv_srq_attr>, mask: u32) as Code {
         let (state, attr) = (&srq.get()?.inner, attr.ok_or(INVALID)?);
+        let depth = if mask & IBV_SRQ_MAX_WR == 0 { state.srq.depth() } else { attr.max_wr as usize };
+        require(mask & IBV_SRQ_LIMIT == 0 || attr.srq_limit as usize <= depth)?;
         if mask & IBV_SRQ_MAX_WR != 0 {
-            return unsupported("a shared receive queue cannot be resized: create it deep enough");
+            state.srq.resize(depth)?;
         }
         if mask & IBV_SRQ_LIMIT != 0 {
-            require(attr.srq_limit <= state.attr.max_wr)?;
             state.srq.set_low_water(attr.srq_limit as usize);
         }
         Ok(())
     }
     fn ibv_query_srq(srq: Handle<Srq>, out: Out<'_, ibv_srq_attr>) as Code {
         let state = &srq.get()?.inner;
-        put(out, ibv_srq_attr { srq_limit: state.srq.low_water() as u32, ..state.attr })
+        put(out, ibv_srq_attr { max_wr: state.srq.depth() as u32, srq_limit: state.srq.low_water() as u32, ..state.attr })
     }
     fn ibv_destroy_srq(srq: Handle<Srq>) as Code { destroy(srq) }
 }

@@ -3,6 +3,7 @@
 use std::mem::offset_of;
 use std::sync::{Arc, Weak};
 
+use super::users::Users;
 use crate::abi::*;
 use crate::channel::{Channel, Source};
 use crate::ffi::{Handle, Object, Result, lock, require};
@@ -12,11 +13,12 @@ pub(crate) type Context = Object<verbs_context, ContextState>;
 
 pub(crate) struct ContextState {
     pub(crate) events: Arc<Channel<AsyncEvent>>,
+    pub(crate) users: Users,
 }
 
 /// The [`Handle`] of a context. Programs hold the `ibv_context` at the end of its `verbs_context`.
 #[repr(transparent)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct ContextHandle(*mut ibv_context);
 
 // SAFETY: it is a shared reference whose lifetime C manages.

@@ -1,6 +1,7 @@
 //! Completion queues and completion channels.
 
-use std::mem::MaybeUninit;
+use std::collections::{HashSet, VecDeque};
+use std::mem;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
 
@@ -15,47 +16,89 @@ use crate::ffi::{Object, lock};
 use crate::idle::Spinner;
 
 /// An event is the address of its queue's face.
-pub(crate) type CompChannel = Object<ibv_comp_channel, (Arc<Channel<usize>>, Users)>;
+pub(crate) type CompChannel = Object<ibv_comp_channel, ChannelState>;
 pub(crate) type Cq = Object<ibv_cq_ex, CqState>;
+
+pub(crate) struct ChannelState {
+    pub(crate) events: Arc<Channel<usize>>,
+    pub(crate) users: Users,
+    pub(crate) _context: Users,
+}
 
 pub(crate) struct CqState {
     pub(crate) cq: CompletionQueue,
-    /// Completions that have left the queue, and that the program has yet to see.
-    pub(crate) taken: Mutex<(Vec<Completion>, Spinner)>,
-    /// What the extended interface is looking at.
-    pub(crate) current: Mutex<ibv_wc>,
+    pub(crate) poller: Mutex<Poller>,
+    /// The completion that the extended interface is looking at, and its timestamp.
+    pub(crate) current: Mutex<(ibv_wc, u64)>,
     pub(crate) events: Arc<Source<usize>>,
     pub(crate) waker: OnceLock<Waker>,
     pub(crate) registration: Registration,
     pub(crate) users: Users,
-    pub(crate) _channel: Option<Users>,
+    pub(crate) _parents: Vec<Users>,
+}
+
+/// What the threads that poll one queue share.
+pub(crate) struct Poller {
+    spinner: Spinner,
+    batch: Vec<Completion>,
+    /// Completions that [`forget`] took from the queue, and that the program has yet to see.
+    backlog: VecDeque<Completion>,
+    /// Queue pairs that are gone, and whose completions in the backlog are skipped.
+    forgotten: HashSet<u64>,
+    /// How much has been added to those two since the backlog was last swept.
+    unswept: usize,
+}
+
+impl Poller {
+    pub(crate) fn new(spinner: Spinner) -> Self {
+        Self { spinner, batch: Vec::new(), backlog: VecDeque::new(), forgotten: HashSet::new(), unswept: 0 }
+    }
+
+    fn forget(&mut self, cq: &CompletionQueue, qp: u64) {
+        self.unswept += 1 + cq.poll_into(&mut self.batch, usize::MAX);
+        self.backlog.extend(mem::take(&mut self.batch));
+        self.forgotten.insert(qp);
+        // Sweeping only in proportion to what was added keeps the cost of many destroys linear.
+        if self.unswept * 2 >= self.backlog.len() {
+            self.backlog.retain(|completion| !self.forgotten.contains(&completion.qp));
+            (self.forgotten, self.unswept) = (HashSet::new(), 0);
+        }
+    }
 }
 
 impl CqState {
+    /// Shows `each` up to `room` completions with their index, and returns how many.
     #[inline]
-    pub(crate) fn poll(&self, out: &mut [MaybeUninit<ibv_wc>]) -> usize {
-        let (taken, spinner) = &mut *lock(&self.taken);
-        if taken.is_empty() {
-            spinner.after_poll(self.cq.poll_into(taken, out.len()));
+    pub(crate) fn poll(&self, room: usize, mut each: impl FnMut(usize, &Completion)) -> usize {
+        let Poller { spinner, batch, backlog, forgotten, .. } = &mut *lock(&self.poller);
+        while batch.len() < room
+            && let Some(completion) = backlog.pop_front()
+        {
+            batch.extend(Some(completion).filter(|completion| !forgotten.contains(&completion.qp)));
         }
-        let count = taken.len().min(out.len());
-        ledger::settle(&taken[..count]);
-        out.iter_mut()
-            .zip(taken.drain(..count))
-            .for_each(|(out, completion)| _ = out.write(translate(&completion)));
+        self.cq.poll_into(batch, room - batch.len());
+        let count = batch.len();
+        spinner.after_poll(count);
+        ledger::settle(batch);
+        batch.drain(..).enumerate().for_each(|(index, completion)| each(index, &completion));
         count
-    }
-
-    /// Drops the completions of a queue pair that has been destroyed, whose ids may be dangling pointers.
-    pub(crate) fn forget(&self, qp: u64) {
-        let (taken, _) = &mut *lock(&self.taken);
-        self.cq.poll_into(taken, usize::MAX);
-        taken.retain(|completion| completion.qp != qp);
     }
 }
 
+/// Runs `flush`, which ends the queue pair `qp`, and drops all its completions, whose ids may be dangling pointers. No
+/// thread can poll in between.
+pub(crate) fn forget(queues: [&CqState; 2], qp: u64, flush: impl FnOnce()) {
+    let mut queues = Vec::from(queues);
+    // Every caller locks in the same order.
+    queues.sort_by_key(|queue| queue.cq.id());
+    queues.dedup_by_key(|queue| queue.cq.id());
+    let mut pollers: Vec<_> = queues.iter().map(|queue| (&queue.cq, lock(&queue.poller))).collect();
+    flush();
+    pollers.iter_mut().for_each(|(cq, poller)| poller.forget(cq, qp));
+}
+
 #[inline]
-fn translate(completion: &Completion) -> ibv_wc {
+pub(crate) fn translate(completion: &Completion) -> ibv_wc {
     let opcode = match completion.kind {
         CompletionKind::Write => IBV_WC_RDMA_WRITE,
         CompletionKind::Read => IBV_WC_RDMA_READ,

@@ -8,23 +8,61 @@ use rnic_sim::{MemoryRegion, MemoryWindow, ProtectionDomain};
 use super::context::ContextHandle;
 use super::users::Users;
 use crate::abi::*;
-use crate::ffi::{INVALID, Object, Result};
+use crate::ffi::{INVALID, Object, Result, hint, lock};
+use crate::fork::PerProcess;
+use crate::process::process;
 
 pub(crate) type Pd = Object<ibv_pd, PdState>;
-pub(crate) type Mr = Object<ibv_mr, MrState>;
+pub(crate) type Mr = Object<ibv_mr, Mutex<Registered>>;
 pub(crate) type Mw = Object<ibv_mw, (MemoryWindow, Users)>;
 
 pub(crate) struct PdState {
     pub(crate) context: ContextHandle,
-    pub(crate) pd: ProtectionDomain,
+    pd: PerProcess<ProtectionDomain>,
     pub(crate) keys: Keys,
     pub(crate) users: Users,
+    _context: Users,
 }
 
-pub(crate) struct MrState {
+impl PdState {
+    pub(crate) fn new(context: ContextHandle) -> Result<Self> {
+        let _context = context.get()?.inner.users.clone();
+        let state =
+            Self { context, pd: PerProcess::new(), keys: Keys::default(), users: Users::default(), _context };
+        state.pd()?;
+        Ok(state)
+    }
+
+    /// A forked child gets a new domain behind the same handle, on its own device.
+    pub(crate) fn pd(&self) -> Result<&ProtectionDomain> {
+        self.pd.get_or_try_make(|| {
+            if self.users.count() > 0 {
+                hint("a forked child has none of its parent's regions and queues: it must make its own");
+            }
+            Ok(process()?.device.create_pd())
+        })
+    }
+}
+
+/// A region's entry in its domain. Dropping it deregisters the memory.
+pub(crate) struct Registered {
     pub(crate) region: Arc<Region>,
-    pub(crate) keys: Keys,
-    pub(crate) _pd: Users,
+    keys: Keys,
+    _pd: Users,
+}
+
+impl Registered {
+    pub(crate) fn new(domain: &PdState, region: Region) -> Self {
+        let region = Arc::new(region);
+        lock(&domain.keys.0).insert(region.region.stag().0, region.clone());
+        Self { region, keys: domain.keys.clone(), _pd: domain.users.clone() }
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        lock(&self.keys.0).remove(&self.region.region.stag().0);
+    }
 }
 
 pub(crate) struct Region {

@@ -10,6 +10,10 @@ pub(crate) struct Users(Arc<()>);
 
 impl Users {
     pub(crate) fn check_unused(&self) -> Result<()> {
-        if Arc::strong_count(&self.0) == 1 { Ok(()) } else { Err(BUSY) }
+        if self.count() == 0 { Ok(()) } else { Err(BUSY) }
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        Arc::strong_count(&self.0) - 1
     }
 }
