@@ -190,12 +190,15 @@ impl CompletionQueue {
     fn move_bytes_unless(&self, has_completions: bool) {
         // Whoever armed the queue may stop polling at any moment, so the task must not stand by for that thread.
         let is_armed = self.0.ring.is_awaited();
-        self.0.reactors.for_each(|reactor| match (has_completions, is_armed) {
-            (false, false) => reactor.poll(),
-            (false, true) => reactor.turn(),
-            (true, false) => reactor.note_poller(),
-            (true, true) => {}
-        });
+        self.0.reactors.for_each(
+            #[inline(always)]
+            |reactor| match (has_completions, is_armed) {
+                (false, false) => reactor.poll(),
+                (false, true) => reactor.turn(),
+                (true, false) => reactor.note_poller(),
+                (true, true) => {}
+            },
+        );
     }
 
     /// Sleeps until there may be a completion, or bytes to move.

@@ -21,7 +21,7 @@ impl Reactors {
         self.first.get()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn for_each(&self, mut f: impl FnMut(&Reactor)) {
         self.first().inspect(|reactor| f(reactor));
         if self.has_others.load(SeqCst) {

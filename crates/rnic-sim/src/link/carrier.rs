@@ -71,13 +71,13 @@ impl Link {
     }
 
     /// Reads into the spans in order. 0 means that the peer has closed its side.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(&mut self, into: &mut [SpanMut<'_>]) -> io::Result<usize> {
         let Carrier::Tcp(tcp) = &self.carrier;
         let result = tcp.read(into);
         self.is_drained = match &result {
             Ok(input) => input.len < into.iter().map(SpanMut::len).sum(),
-            Err(error) => error.kind() == io::ErrorKind::WouldBlock,
+            Err(error) => sys::socket::would_block(error),
         };
         let input = result?;
         self.heard_heartbeat |= input.ends_with_heartbeat;
@@ -85,7 +85,7 @@ impl Link {
         Ok(input.len)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(&mut self, from: &[Span<'_>]) -> io::Result<usize> {
         let Carrier::Tcp(tcp) = &self.carrier;
         let len = tcp.write(from, self.ends_segments)?;

@@ -38,7 +38,7 @@ impl Tcp {
         Ok(Self { stream, written, has_sent_fin, has_timed_out, peer_progress })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn read(&self, into: &mut [SpanMut<'_>]) -> io::Result<Input> {
         let len = sys::socket::receive(self.as_fd(), into).inspect_err(|error| self.note(error))?;
         let heartbeat =
@@ -46,7 +46,7 @@ impl Tcp {
         Ok(Input { len, ends_with_heartbeat: heartbeat.is_some() })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn write(&self, from: &[Span<'_>], end_segment: bool) -> io::Result<usize> {
         let len = sys::socket::send(self.as_fd(), from, end_segment).inspect_err(|error| self.note(error))?;
         self.written.store(self.written() + len as u64, Relaxed);
@@ -55,7 +55,7 @@ impl Tcp {
 
     #[inline]
     fn note(&self, error: &io::Error) {
-        if error.kind() == io::ErrorKind::TimedOut {
+        if sys::socket::is_timeout(error) {
             self.has_timed_out.store(true, Relaxed);
         }
     }

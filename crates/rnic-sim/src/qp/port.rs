@@ -22,8 +22,10 @@ pub(super) struct Port<'a> {
     pub(super) policy: &'a Policy,
 }
 
+// A system call empties the processor's return predictor, so each frame above one costs a misprediction. That is why
+// the path from here to the kernel is always inlined.
 impl Transport for Port<'_> {
-    #[inline]
+    #[inline(always)]
     fn read_spans(&mut self, into: &mut [SpanMut<'_>]) -> io::Result<usize> {
         let len = self.link.read(into)?;
         if len >= BULK_BYTES {
@@ -38,7 +40,7 @@ impl Transport for Port<'_> {
         Ok(len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn write_spans(&mut self, from: &[Span<'_>]) -> io::Result<usize> {
         self.link.write(from).inspect(|_| self.tuner.inflow.wrote())
     }

@@ -4,7 +4,7 @@
 //! may call back into the device, or panic.
 
 use std::cell::Cell;
-use std::mem;
+use std::mem::{self, ManuallyDrop};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::task::Waker;
 
@@ -25,7 +25,10 @@ enum Errand {
 
 /// Errands that run, in order, when this is dropped. Declare it before the lock guard that it must outlive.
 #[derive(Default)]
-pub(crate) struct Afterwards(Vec<Errand>);
+pub(crate) struct Afterwards(
+    /// The list has memory only while it has errands, so the usual drop is one test.
+    ManuallyDrop<Vec<Errand>>,
+);
 
 impl Afterwards {
     #[inline]
@@ -46,21 +49,22 @@ impl Afterwards {
     #[inline]
     fn errands(&mut self) -> &mut Vec<Errand> {
         if self.0.capacity() == 0 {
-            self.0 = SPARE.try_with(Cell::take).unwrap_or_default();
+            *self.0 = SPARE.try_with(Cell::take).unwrap_or_default();
         }
         &mut self.0
     }
 
     #[inline(never)]
     fn run(&mut self) {
-        for errand in self.0.drain(..) {
+        let mut errands = mem::take(&mut *self.0);
+        for errand in errands.drain(..) {
             shielded(|| match errand {
                 Errand::Wake(waker) => waker.wake(),
                 Errand::Drop(bytes) => drop(bytes),
             });
         }
-        self.0.shrink_to(KEPT_ERRANDS);
-        let _ = SPARE.try_with(|spare| spare.set(mem::take(&mut self.0)));
+        errands.shrink_to(KEPT_ERRANDS);
+        let _ = SPARE.try_with(|spare| spare.set(errands));
     }
 }
 

@@ -16,7 +16,7 @@ const NO_SPAN: libc::iovec = libc::iovec { iov_base: ptr::null_mut(), iov_len: 0
 const CLOSED: u8 = 7;
 
 /// Reads into the first two spans.
-#[inline]
+#[inline(always)]
 pub(crate) fn receive(socket: BorrowedFd<'_>, into: &mut [SpanMut<'_>]) -> io::Result<usize> {
     if let [only] = into
         && let Some(bytes) = only.as_mut_slice()
@@ -32,7 +32,7 @@ pub(crate) fn receive(socket: BorrowedFd<'_>, into: &mut [SpanMut<'_>]) -> io::R
 }
 
 /// Writes from the spans. With `end_segment`, TCP packs no later write into the segment that ends this one.
-#[inline]
+#[inline(always)]
 pub(crate) fn send(socket: BorrowedFd<'_>, from: &[Span<'_>], end_segment: bool) -> io::Result<usize> {
     let flags = if end_segment { SendFlags::NOSIGNAL | SendFlags::EOR } else { SendFlags::NOSIGNAL };
     if let [only] = from
@@ -51,6 +51,18 @@ pub(crate) fn send(socket: BorrowedFd<'_>, from: &[Span<'_>], end_segment: bool)
     length(unsafe {
         libc::syscall(libc::SYS_sendmsg, number(socket), &raw const header, flags.bits() as c_long)
     })
+}
+
+// These two compare numbers, since `io::Error::kind` is a call that each empty poll would pay for.
+
+#[inline]
+pub(crate) fn would_block(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EAGAIN)
+}
+
+#[inline]
+pub(crate) fn is_timeout(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::ETIMEDOUT)
 }
 
 /// The bytes in a TCP socket's send queue, where a FIN counts as one. It is 0 if the socket will not tell.

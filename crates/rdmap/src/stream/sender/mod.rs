@@ -178,7 +178,7 @@ impl Sender {
     }
 
     /// Whether any message is due, even if its memory is busy.
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_message<W>(&self, requests: &Requests<W>, startup: &Startup) -> bool {
         startup.may_send()
             && (self.outgoing.is_some()
@@ -197,7 +197,7 @@ impl Sender {
 
     /// Whether [`send`](Self::send) would frame anything. An empty Write passes a message that busy memory has kept
     /// from starting.
-    #[inline]
+    #[inline(always)]
     pub(super) fn can_frame<W>(&self, requests: &Requests<W>, startup: &Startup) -> bool {
         if !self.is_paused {
             return self.has_message(requests, startup);
@@ -352,7 +352,7 @@ impl Sender {
     }
 
     /// A shortcut for a message that is short and lies in one piece. Returns whether it framed the message.
-    #[inline]
+    #[inline(always)]
     fn frame_short(
         &mut self,
         batch: &mut Vec<u8>,
