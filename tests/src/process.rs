@@ -91,3 +91,9 @@ pub fn rerun_test(part: impl ToString) -> Command {
 pub fn part_to_play() -> Option<String> {
     std::env::var(PART).ok()
 }
+
+/// How long the calling thread has run.
+pub fn thread_processor_time() -> Duration {
+    let figures = fs::read_to_string("/proc/thread-self/schedstat").unwrap();
+    Duration::from_nanos(figures.split(' ').next().unwrap().parse().unwrap())
+}

@@ -152,6 +152,23 @@ fn thousands_of_connections_at_once_leave_nothing_behind() {
 }
 
 #[test]
+fn a_connection_that_falls_idle_gives_its_buffers_back() {
+    const BACKLOG: usize = 128 << 10;
+    let (_turn, server) = (turn(), server(&[]));
+    let grow = |_| {
+        let client = Endpoint::default();
+        let remote = reach(&client.qp, server.address, &defaults().socket_buffer(Some(16 << 10)));
+        let (source, idle) = (client.region(1 << 20), HEAP.live_bytes());
+        client.run(SendRequest::write(0, source.slice(..).unwrap(), remote));
+        let busy = HEAP.live_bytes();
+        (busy > idle + BACKLOG).then_some((client, source, busy))
+    };
+    // An earlier test's connections may still be freeing their memory, which would hide the growth.
+    let (_client, _source, busy) = (0..10).find_map(grow).unwrap();
+    eventually(|| HEAP.live_bytes() < busy - BACKLOG);
+}
+
+#[test]
 fn connections_that_come_and_go_leave_no_descriptor_task_or_memory() {
     let _turn = turn();
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();

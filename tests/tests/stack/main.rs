@@ -24,4 +24,5 @@ mod stalls;
 mod stream;
 mod strict_rules;
 mod teardown;
+mod turns;
 mod waiting;

@@ -109,12 +109,41 @@ async fn let_the_task_run() {
 async fn a_hand_over_puts_the_task_back_on_duty_at_once() {
     let (client, _server) = pair_in_this_runtime(Device::builder()).await;
     for spell in 1..=20 {
-        (0..128).for_each(|_| assert!(client.cq.poll().is_none()));
+        // These polls call the task once. A second call would be kept for later, and hide a missing hand-over.
+        (0..100).for_each(|_| assert!(client.cq.poll().is_none()));
         let_the_task_run().await;
         assert_eq!(uses(&client, SpeedRule::StandBy), spell);
         drop(client.cq.notified(Notify::Any));
         let_the_task_run().await;
     }
+}
+
+/// The task never runs again once it stands by, so the poller is the only one that can read the hot queue pair.
+#[tokio::test]
+async fn a_poller_alone_serves_the_hot_queue_pair_both_ways() {
+    let (client, server) = pair_in_this_runtime(Device::builder()).await;
+    let (region, mut done) = (server.region(8 << 20), Vec::new());
+    let mut poll_for = |request| {
+        client.post(request);
+        eventually(|| client.cq.poll_into(&mut done, 1) == 1);
+    };
+    while uses(&client, SpeedRule::HotQueuePair) == 0 {
+        (0..100).for_each(|_| assert!(client.cq.poll().is_none()));
+        yield_now().await;
+        (0..10).for_each(|_| poll_for(SendRequest::read(0, Vec::new(), region.remote())));
+    }
+    poll_for(SendRequest::write(0, vec![0; 8 << 20], region.remote()));
+    poll_for(SendRequest::read(0, vec![0; 8 << 20], region.remote()));
+}
+
+#[tokio::test]
+async fn a_poll_that_has_completions_to_take_moves_no_bytes_unless_it_takes_none() {
+    let (client, server) = pair_in_this_runtime(timeless()).await;
+    let (region, mut done) = (server.region(1), Vec::new());
+    (0..2).for_each(|_| client.post(SendRequest::write(0, "x", region.remote())));
+    post_burst(&client, &region);
+    assert_eq!((client.cq.poll_into(&mut done, 1), client.qp.counters().sent.writes), (1, 2));
+    assert_eq!((client.cq.poll_into(&mut done, 0), client.qp.counters().sent.writes), (0, 6));
 }
 
 type Settings = fn() -> DeviceBuilder;

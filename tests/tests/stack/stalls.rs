@@ -163,6 +163,9 @@ fn clients_that_wait_for_a_shared_receive_queue_take_turns() {
     // Neither a client that has gone nor one that has failed keeps its turn, or a receive.
     drop(pairs.remove(3));
     pairs.remove(0)[1].abort();
+    // Reading ahead tries the waiting Send again, which must not earn a second place in the line.
+    pairs[0][1].post_send(SendRequest::read(0, Vec::new(), Default::default())).unwrap();
+    server.next().ok().unwrap();
     for _ in 0..2 {
         for [_, qp] in &pairs {
             srq.post_recv(RecvRequest::new(0, vec![0])).unwrap();

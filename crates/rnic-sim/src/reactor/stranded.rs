@@ -36,3 +36,18 @@ pub(crate) fn serve_others(own: Option<&Arc<Reactor>>) -> bool {
     }
     any
 }
+
+#[cfg(all(test, not(shuttle)))]
+mod tests {
+    use super::*;
+    use crate::policy::rules::Policy;
+
+    #[test]
+    fn the_list_keeps_live_reactors_and_does_not_grow_with_dead_ones() {
+        let new = || Arc::new(Reactor::new(Arc::new(Policy::new(std::time::Instant::now))).unwrap());
+        let kept = new();
+        add(&kept);
+        (0..100).for_each(|_| add(&new()));
+        assert!(REACTORS.with_borrow(Vec::len) < 10 && serve_others(None) && !serve_others(Some(&kept)));
+    }
+}

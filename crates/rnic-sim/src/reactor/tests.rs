@@ -138,6 +138,13 @@ fn a_poller_takes_the_hot_member_from_epoll_only_while_the_task_will_look() {
 }
 
 #[test]
+fn a_poller_asks_epoll_about_a_member_that_is_not_hot_yet() {
+    let (reactor, [member, _]) = reactor();
+    (0..3).for_each(|_| _ = (member.get_input(), reactor.poll()));
+    assert_eq!(member.take_calls(), ["turn"; 3]);
+}
+
+#[test]
 fn a_poll_of_the_hot_member_says_whether_any_member_moved_bytes() {
     for polls_before in [0, 15, 31] {
         for (hot_has_input, other_has_input) in [(false, false), (true, false), (false, true), (true, true)] {
