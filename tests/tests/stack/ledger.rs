@@ -16,6 +16,9 @@ fn find_tests(path: &Path, found: &mut HashSet<String>) {
     if path.is_dir() {
         return fs::read_dir(path).unwrap().for_each(|entry| find_tests(&entry.unwrap().path(), found));
     }
+    if path.extension().is_none_or(|extension| extension != "rs") {
+        return;
+    }
     let module = if path.ends_with("mod.rs") { path.parent().unwrap() } else { path }.file_stem().unwrap();
     for rest in fs::read_to_string(path).unwrap().split("#[test]").skip(1) {
         let name = rest.trim_start().strip_prefix("fn ").and_then(|rest| rest.split('(').next());
