@@ -3,11 +3,10 @@
 use std::alloc::{self, Layout};
 use std::ptr::{self, NonNull};
 
-use rustix::param::page_size;
-
 use super::memory::Request;
 use crate::abi::*;
 use crate::ffi::{Errno, Handle, INVALID, In, Object, Out, Result, put, require};
+use crate::mappings::page_size;
 use crate::objects::memory::Pd;
 
 /// `struct ibv_mr_init_attr`, which rdma-core 44 lacks. Releases add to its end, so a field is read only if the mask

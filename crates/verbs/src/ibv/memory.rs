@@ -4,7 +4,6 @@ use std::ptr::NonNull;
 use std::sync::Mutex;
 
 use rnic_sim::{Access, RegionOptions};
-use rustix::param::page_size;
 
 use crate::abi::*;
 use crate::ffi::{Errno, Handle, INVALID, Object, Result, lock, require};
@@ -54,7 +53,7 @@ pub(super) struct Request {
 impl Request {
     fn check(self, call: &str) -> Result<()> {
         let Self { length, iova, access, .. } = self;
-        let (start, page) = (self.addr as u64, page_size() as u64);
+        let (start, page) = (self.addr as u64, mappings::page_size() as u64);
         check_rights(access, access)?;
         let end = start.checked_add(length as u64).ok_or(INVALID)?;
         strict::check(length > 0, call, Rule::EmptyRegion)?;

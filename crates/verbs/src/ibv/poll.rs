@@ -2,8 +2,6 @@
 
 use std::mem::MaybeUninit;
 
-use rustix::time::{ClockId, clock_gettime};
-
 use crate::abi::*;
 use crate::ffi::{Errno, Handle, INVALID, In, Result, lock, require};
 use crate::objects::context::ContextHandle;
@@ -54,14 +52,16 @@ fn current(cq: Handle<Cq>) -> Result<ibv_wc> {
     Ok(lock(&cq.get()?.inner.current).0)
 }
 
-fn nanoseconds(clock: ClockId) -> u64 {
-    let now = clock_gettime(clock);
+fn nanoseconds(clock: libc::clockid_t) -> u64 {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call fills in one struct.
+    unsafe { libc::clock_gettime(clock, &mut now) };
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }
 
 /// The device's clock, which counts nanoseconds.
 pub(super) fn device_clock() -> u64 {
-    nanoseconds(ClockId::Monotonic)
+    nanoseconds(libc::CLOCK_MONOTONIC)
 }
 
 export! { table
@@ -88,7 +88,7 @@ export! { table
     fn read_completion_ts(cq: Handle<Cq>) as Value<u64> { Ok(lock(&cq.get()?.inner.current).1) }
     fn read_completion_wallclock_ns(cq: Handle<Cq>) as Value<u64> {
         let age = device_clock() - lock(&cq.get()?.inner.current).1;
-        Ok(nanoseconds(ClockId::Realtime) - age)
+        Ok(nanoseconds(libc::CLOCK_REALTIME) - age)
     }
     /// Like adapters, this gives the whole count as nanoseconds.
     fn query_rt_values(context: ContextHandle, values: Option<&mut ibv_values_ex>) as Code {
