@@ -250,6 +250,44 @@ CASE(a_buffer_is_free_after_the_poll_or_the_peers_answer, STRICT)
 	EQUAL(said("iwarp:"), 0);
 }
 
+enum { LONG_BUFFER = 32 << 20 };
+
+static void *answer_soon(void *unused)
+{
+	usleep(1000);
+	server.bytes[0]++;
+	CHECK(!post_to(&server, IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED, span(&server, 1), client.bytes + LONG_BUFFER - 1, client.mr->rkey));
+	succeeds(&server);
+	/* This has the client's side place the byte, and takes no completion. */
+	CHECK(!ibv_poll_cq(client.id->recv_cq, 0, &(struct ibv_wc){ 0 }));
+	return unused;
+}
+
+/* The buffer is long, so that the peer's byte is likely to land while the poll checksums it. */
+CASE(an_answer_that_races_with_the_poll_is_no_change, STRICT)
+{
+	pthread_t thread;
+	begin();
+	struct ibv_qp_init_attr attr = qp_on(client.cq = ibv_create_cq(client.id->verbs, 16, NULL, NULL, 0));
+	attr.recv_cq = NULL;
+	CHECK(!rdma_create_qp(client.id, NULL, &attr));
+	join();
+	for (struct end *end = &client; end; end = end == &client ? &server : NULL)
+		CHECK((end->bytes = calloc(1, LONG_BUFFER)) && (end->mr = ibv_reg_mr(end->id->pd, end->bytes, LONG_BUFFER, ALL_RIGHTS)));
+	for (char round = 1; round <= 4; round++) {
+		client.bytes[0] = client.bytes[LONG_BUFFER - 1] = round;
+		CHECK(!post(&client, IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED, span(&client, LONG_BUFFER)));
+		while (*(volatile char *)&server.bytes[LONG_BUFFER - 1] != round)
+			usleep(200);
+		CHECK(!pthread_create(&thread, NULL, answer_soon, NULL));
+		succeeds(&client);
+		CHECK(!pthread_join(thread, NULL));
+		while (*(volatile char *)&client.bytes[LONG_BUFFER - 1] == round)
+			usleep(200);
+	}
+	EQUAL(said("iwarp:"), 0);
+}
+
 /* Posts a signalled Write, and returns once the device has sent it. Its completion is left in the queue. */
 static void write_and_wait(void)
 {

@@ -71,7 +71,8 @@ impl Book {
     /// that its request has arrived, so no entry is judged once this has changed.
     fn inflow(&self) -> u64 {
         let received = self.engine.upgrade().map(|engine| engine.counters().received).unwrap_or_default();
-        received.sends + received.writes + self.sinks_posted
+        // The first FPDU is usually the RTR or its response, which tells the program nothing.
+        received.fpdus.max(1) + received.sends + received.writes + self.sinks_posted
     }
 
     /// The program has polled the completion of the oldest signalled request.
@@ -79,8 +80,10 @@ impl Book {
         let inflow = self.inflow();
         while let Some(entry) = self.entries.pop_front() {
             self.sinks_settled += u64::from(entry.usage.is_sink);
-            if has_succeeded && entry.inflow == inflow {
-                entry.judge();
+            let breach = (has_succeeded && entry.inflow == inflow).then(|| entry.breach()).flatten();
+            // The device's thread may have placed the peer's bytes during the checksum.
+            if let Some((call, rule)) = breach.filter(|_| self.inflow() == inflow) {
+                strict::report(call, rule);
             }
             if has_succeeded && entry.usage.is_signaled {
                 break;
@@ -90,12 +93,11 @@ impl Book {
 }
 
 impl Entry {
-    fn judge(&self) {
+    fn breach(&self) -> Option<(&'static str, Rule)> {
         if self.usage.parts.iter().any(|(region, _)| region.strong_count() == 0) {
-            strict::report("ibv_dereg_mr", Rule::BufferDeregistered);
-        } else if self.checksum.is_some_and(|before| self.usage.checksum().is_some_and(|now| now != before)) {
-            strict::report("ibv_post_send", Rule::BufferChanged);
+            return Some(("ibv_dereg_mr", Rule::BufferDeregistered));
         }
+        (self.checksum? != self.usage.checksum()?).then_some(("ibv_post_send", Rule::BufferChanged))
     }
 }
 
