@@ -4,7 +4,12 @@
 . "$(dirname "$0")/lib.sh"
 
 # both 'SERVER' 'CLIENT' PATTERN, where PORT stands for the port.
-both() { pair ours "${1//PORT/$port}" ours "${2//PORT/$port}" "$3"; }
+both() {
+  pair ours "${1//PORT/$port}" ours "${2//PORT/$port}" "$3"
+  no_false_warning
+}
+# The check that is running may break only the rules that match $BREAKS.
+no_false_warning() { fails grep -Pq "^iwarp: .*\[(?!(${BREAKS:-})\])[a-z-]+\]$" output; }
 prints() { on ours "$1" | tee client && grep -Eq "$2" client; }
 
 abi() { abi_check >abi.c && [ "$(wc -l <abi.c)" -gt 500 ] && cc -fsyntax-only abi.c; }
@@ -51,6 +56,8 @@ qperf_() {
   on ours "qperf 127.0.0.1 -lp $port -cm1 -t 1 rc_bw rc_bi_bw rc_lat rc_rdma_write_bw rc_rdma_read_bw rc_rdma_read_lat quit" | tee client
   wait $!
   [ "$(grep -Ec '(bw|latency) += +[1-9]' client)" = 6 ]
+  # qperf has no flow control for Sends.
+  BREAKS=no-receive no_false_warning
 }
 check "qperf -cm1" qperf_
 
@@ -67,6 +74,16 @@ ip link set near up
 ip link set far up
 check fi_pingpong both "fi_pingpong -p verbs -e msg -c -B PORT" "fi_pingpong -p verbs -e msg -c -P PORT 198.18.2.1" '^1m '
 check pyverbs both "/usr/bin/python3 $BIN/pyverbs_copy.py server PORT" "/usr/bin/python3 $BIN/pyverbs_copy.py client PORT" passed
+
+strictly() { WIRE=--strict "$@"; }
+check "rping -q under --strict" strictly both "rping -s -q $rping" "rping -c -q -v $rping" rdma-ping-9
+check "ucmatose under --strict" strictly both "ucmatose -b 127.0.0.1 -p PORT" "ucmatose -s 127.0.0.1 -p PORT" 'return status 0'
+# perftest leaves an identifier behind, and changes its count of credits while a Write of it is under way.
+for test in ib_write_lat ib_read_bw ib_send_lat; do
+  BREAKS=objects-left check "$test under --strict" strictly perftest "$test -n 200"
+done
+BREAKS='objects-left|buffer-changed' check "ib_send_bw under --strict" strictly perftest "ib_send_bw -n 1000"
+check "fi_pingpong under --strict" strictly both "fi_pingpong -p verbs -e msg -c -B PORT" "fi_pingpong -p verbs -e msg -c -P PORT 198.18.2.1" '^1m '
 
 check "the features that siw lacks" prints features passed
 check "the same with markers, in revision 1" env WIRE="--markers --mpa-rev 1" bash -c "$(declare -f on); on ours features"

@@ -151,8 +151,6 @@ impl Page<'_> {
 }
 
 /// Judges the buffers that these completions give back to the program.
-///
-/// A request that was never entered, such as `ibv_bind_mw`, only has later ones judged early.
 #[inline]
 pub(crate) fn settle(completions: &[Completion]) {
     if !completions.is_empty() && strict::is_on() {
