@@ -131,7 +131,13 @@ fn a_peer_that_chokes_or_stalls_gets_one_verdict() {
 /// For each of the mocks that make a lawful choice. Unless `check` has found that it breaks a SHOULD, the
 /// fuzzer must find nothing at all.
 pub(crate) fn assert_fuzz_finds_no_more(address: SocketAddr, choice: Flaw, breaks_a_should: bool) {
-    let fuzzer = &Fuzzer::new(target(address, choice)).unwrap();
+    // A peer that closes on an enhanced Request needs `--mpa-rev 1`.
+    let in_revision = |revision| {
+        let mut target = target(address, choice);
+        target.config.revision = revision;
+        Fuzzer::new(target)
+    };
+    let fuzzer = &in_revision(2).or_else(|_| in_revision(1)).unwrap();
     let count = if let Instead(_, Ending::Silence) = choice { 2 } else { scaled(6, 100) };
     let try_seed = move |seed| {
         for script in (0..count).map(|index| fuzzer.script(seed, index as u64)) {
