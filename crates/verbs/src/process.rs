@@ -176,11 +176,15 @@ async fn relay(process: &'static Process, events: Events) {
             }
             _ => continue,
         };
-        let Some(Registered { events, face, uses_srq, .. }) =
+        let Some(Registered { events, face, uses_srq, qp }) =
             lock(&process.objects).get(&(*id as u32)).cloned()
         else {
             continue;
         };
+        // A queue pair that has been reset keeps its number, and is done with its earlier life.
+        if qp.upgrade().is_some_and(|qp| qp.id() != *id) {
+            continue;
+        }
         for kind in kind.into_iter().chain(uses_srq.then_some(IBV_EVENT_QP_LAST_WQE_REACHED)) {
             events.raise(|| AsyncEvent { face, kind });
         }

@@ -211,6 +211,15 @@ CASE(an_atomic_with_a_bad_key_completes_with_an_error, OURS)
 	expect(&client, 7, IBV_WC_LOC_PROT_ERR);
 }
 
+/* siw's library has no local invalidate. */
+CASE(invalidating_a_bad_key_completes_with_an_error, OURS)
+{
+	connected();
+	struct ibv_send_wr *bad, wr = { .wr_id = 7, .opcode = IBV_WR_LOCAL_INV, .invalidate_rkey = with_bad_key(&client).lkey };
+	CHECK(!ibv_post_send(client.id->qp, &wr, &bad));
+	expect(&client, 7, IBV_WC_LOC_PROT_ERR);
+}
+
 static void fails_at_the_send(void)
 {
 	CHECK(!post(&client, IBV_WR_SEND, 0, span(&client, 8)));

@@ -154,6 +154,17 @@ CASE(a_reset_drops_requests_and_completions, OURS | STRICT)
 }
 
 /* As above. */
+CASE(a_reset_raises_no_event, OURS | STRICT)
+{
+	struct ibv_qp_init_attr attr = described();
+	CHECK(attr.srq = ibv_create_srq(pd, &(struct ibv_srq_init_attr){ .attr = { 16, 1, 0 } }));
+	struct ibv_qp *reset = ibv_create_qp(pd, &attr), *failed = ibv_create_qp(pd, &attr);
+	CHECK(!move(reset, IBV_QPS_RESET) && !move(failed, IBV_QPS_ERR));
+	struct ibv_async_event event = next_event(pd->context);
+	CHECK(event.event_type == IBV_EVENT_QP_LAST_WQE_REACHED && event.element.qp == failed);
+}
+
+/* As above. */
 CASE(a_queue_pair_that_was_reset_connects_again_under_its_number, OURS | STRICT)
 {
 	connected();

@@ -1,8 +1,8 @@
 //! Work requests, from C's form to ours.
 
-use std::iter;
+use std::{iter, slice};
 
-use rnic_sim::{Atomic, Buffer, QueuePair, RecvRequest, RemoteAddress, SendRequest, Stag};
+use rnic_sim::{Atomic, Buffer, Error, QueuePair, RecvRequest, RemoteAddress, SendRequest, Stag};
 
 use super::buffers::{Purpose, registered};
 use super::window;
@@ -63,7 +63,7 @@ impl QpInner {
             IBV_WR_ATOMIC_FETCH_AND_ADD => {
                 SendRequest::atomic_into(id, buffer, word(), Atomic::fetch_add(wr.compare_add()))
             }
-            IBV_WR_LOCAL_INV => SendRequest::local_invalidate(id, Stag(wr.imm_data)),
+            IBV_WR_LOCAL_INV => self.invalidate(id, Stag(wr.imm_data)),
             // SAFETY: the caller's promise.
             IBV_WR_BIND_MW => unsafe {
                 window::bind_request(
@@ -81,6 +81,15 @@ impl QpInner {
             _ => return unsupported("iWARP does not have this work request's opcode"),
         };
         Ok(self.with_flags(request, wr.send_flags))
+    }
+
+    /// The device refuses a key that it does not know. Verbs wants a request that fails in its turn instead.
+    fn invalidate(&self, id: u64, key: Stag) -> SendRequest {
+        let request = SendRequest::local_invalidate(id, key);
+        match self.engine().check_send_list(slice::from_ref(&request)) {
+            Err(Error::InvalidArgument(_)) => SendRequest::send(id, Buffer::unregistered(1)),
+            _ => request,
+        }
     }
 
     #[inline]
