@@ -88,3 +88,21 @@ impl Drop for Line<'_> {
         }
     }
 }
+
+#[cfg(all(test, not(shuttle)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_line_leaves_no_bell_and_no_task_behind() {
+        let (executor, _stop) = Executor::start().unwrap();
+        let (switchboard, _runtime) = (Arc::new(Switchboard::new(&executor).unwrap()), executor.enter());
+        let sets = [(); 2].map(|()| Epoll::new().unwrap());
+        let [first, second] = sets.each_ref().map(|set| switchboard.connect(set, Arc::default()).unwrap());
+        let held = || {
+            let lines = switchboard.lines.lock();
+            (lines.bells.len(), lines.operator.is_some())
+        };
+        assert_eq!([(drop(first), held()).1, (drop(second), held()).1], [(1, true), (0, false)]);
+    }
+}
