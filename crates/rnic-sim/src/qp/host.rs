@@ -83,21 +83,6 @@ impl<'a> Host<'a> {
     }
 
     #[inline]
-    fn next_receive(&mut self) -> Option<Work> {
-        let Some(srq) = &self.parts.config.srq else { return self.queues.receives.pop_front() };
-        let receive = match self.queues.receives.pop_front() {
-            Some(receive) => {
-                srq.note_offer_taken(self.afterwards);
-                Some(receive)
-            }
-            None if self.queues.is_in_line => None,
-            None => srq.take(&self.parts.as_taker, self.afterwards),
-        };
-        self.queues.is_in_line = receive.is_none();
-        receive.map(|receive| Work { qp: self.parts.id, ..receive })
-    }
-
-    #[inline]
     fn invalidate_locally(&self, work: &Work) -> bool {
         let domain = &self.parts.config.pd.domain;
         work.invalidates.is_none_or(|stag| domain.stags.revoke(stag, domain.id))
@@ -177,11 +162,25 @@ impl iwarp_rdmap::Host for Host<'_> {
 
     #[inline]
     fn take_receive(&mut self) -> Option<Work> {
-        let receive = self.next_receive();
+        let Some(srq) = &self.parts.config.srq else {
+            if self.queues.receives.is_empty() {
+                self.note_missing_receive();
+            }
+            return self.queues.receives.pop_front();
+        };
+        let receive = match self.queues.receives.pop_front() {
+            Some(receive) => {
+                srq.note_offer_taken(self.afterwards);
+                Some(receive)
+            }
+            None if self.queues.is_in_line => None,
+            None => srq.take(&self.parts.as_taker, self.afterwards),
+        };
+        self.queues.is_in_line = receive.is_none();
         if receive.is_none() {
             self.note_missing_receive();
         }
-        receive
+        receive.map(|receive| Work { qp: self.parts.id, ..receive })
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::iter;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rnic_sim::{Buffer, QpState, QueuePair};
+use rnic_sim::{Buffer, QpState};
 
 use crate::abi::*;
 use crate::ffi::{Result, array, hint, lock, require};
@@ -30,6 +30,16 @@ impl Purpose {
             opcode => (is_outbound(opcode) && wr.send_flags & IBV_SEND_INLINE == 0).then_some(Self::Source),
         }
     }
+
+    /// The access flags that an iWARP adapter wants the memory to have.
+    #[inline]
+    fn rights(self) -> u32 {
+        match self {
+            Self::Source => 0,
+            Self::Sink => IBV_ACCESS_LOCAL_WRITE,
+            Self::ReadSink => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
+        }
+    }
 }
 
 /// Whether requests with this opcode send their buffer.
@@ -38,40 +48,56 @@ pub(super) fn is_outbound(opcode: u32) -> bool {
     matches!(opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_INV | IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM)
 }
 
-/// The memory that a list names. An empty entry needs no key.
-///
-/// An adapter looks at a key only when it needs the bytes. So a bad entry is posted all the same, and its request
-/// completes with `IBV_WC_LOC_PROT_ERR` in its turn.
-#[inline]
+/// The memory that a list names. `is_draining` says whether the queue is one that only flushes its requests.
+#[inline(always)]
 pub(super) fn registered(
     call: &str,
     keys: &Keys,
     list: &[ibv_sge],
     purpose: Purpose,
-    engine: Option<&QueuePair>,
+    is_draining: impl Fn() -> bool,
+) -> Buffer {
+    // Nearly every request has one good entry, and the general case would move its buffer several times.
+    if let [only] = list
+        && let Some(region) = lock(&keys.0).get(&only.lkey)
+        && region.access & purpose.rights() == purpose.rights()
+        && let Ok(range) = region.range(only.addr, only.length.into())
+        && let Ok(buffer) = region.region.slice(range)
+    {
+        return buffer;
+    }
+    gather(call, keys, list, purpose, &is_draining)
+}
+
+/// An empty entry needs no key. An adapter looks at the key of any other only when it needs the bytes. So a bad entry
+/// is posted all the same, and its request completes with `IBV_WC_LOC_PROT_ERR` in its turn.
+fn gather(
+    call: &str,
+    keys: &Keys,
+    list: &[ibv_sge],
+    purpose: Purpose,
+    is_draining: &dyn Fn() -> bool,
 ) -> Buffer {
     let (regions, mut has_bad_entry) = (lock(&keys.0), false);
     let mut part = |entry: &ibv_sge| {
         if entry.length == 0 {
             return Buffer::empty();
         }
-        let unregistered = || Buffer::unregistered(entry.length as usize);
         let found = regions.get(&entry.lkey).and_then(|region| {
             let range = region.range(entry.addr, entry.length.into()).ok()?;
-            let is_allowed = purpose == Purpose::Source || region.access & IBV_ACCESS_LOCAL_WRITE != 0;
-            Some((region.region.slice(range).ok().filter(|_| is_allowed)?, region.access))
+            Some((region.region.slice(range).ok()?, purpose.rights() & !region.access))
         });
-        let Some((buffer, access)) = found else {
-            has_bad_entry = true;
-            return unregistered();
-        };
-        if purpose == Purpose::ReadSink && access & IBV_ACCESS_REMOTE_WRITE == 0 {
-            strict::report(call, Rule::ReadSinkRights);
-            if strict::is_on() {
-                return unregistered();
+        match found {
+            Some((buffer, 0)) => return buffer,
+            Some((buffer, IBV_ACCESS_REMOTE_WRITE)) => {
+                strict::report(call, Rule::ReadSinkRights);
+                if !strict::is_on() {
+                    return buffer;
+                }
             }
+            _ => has_bad_entry = true,
         }
-        buffer
+        Buffer::unregistered(entry.length as usize)
     };
     let buffer = match list {
         [] => Buffer::empty(),
@@ -80,17 +106,17 @@ pub(super) fn registered(
     };
     drop(regions);
     // A marker that drains a failed queue pair never touches its memory, so it needs no key.
-    if has_bad_entry
-        && !engine.is_some_and(|engine| {
-            matches!(engine.state(), QpState::Closing | QpState::Closed | QpState::Error)
-        })
-    {
+    if has_bad_entry && !is_draining() {
         hint("a work request names memory that its lkey does not cover, or may not write");
     }
     buffer
 }
 
 impl QpInner {
+    pub(super) fn is_draining(&self) -> bool {
+        matches!(self.engine().state(), QpState::Closing | QpState::Closed | QpState::Error)
+    }
+
     /// A copy of the bytes at these addresses, which need no key.
     ///
     /// # Safety
@@ -116,12 +142,12 @@ impl QpInner {
 
     /// # Safety
     /// If `wr` is inline, each entry of `list` is readable.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn buffer(&self, call: &str, wr: &ibv_send_wr, list: &[ibv_sge]) -> Result<Buffer> {
         match Purpose::of(wr) {
             Some(purpose) => {
                 strict::check(list.len() <= self.cap.max_send_sge as usize, call, Rule::TooManySges)?;
-                Ok(registered(call, &self.keys, list, purpose, Some(&self.engine())))
+                Ok(registered(call, &self.keys, list, purpose, || self.is_draining()))
             }
             // SAFETY: the caller's promise.
             None if is_outbound(wr.opcode) => unsafe {

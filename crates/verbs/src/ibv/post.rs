@@ -41,7 +41,7 @@ impl QpInner {
 
     /// # Safety
     /// If `wr` is a bind, its window and its region are null or alive.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn request(&self, wr: &ibv_send_wr, buffer: Buffer) -> Result<SendRequest> {
         let (id, remote) = (wr.wr_id, RemoteAddress::new(Stag(wr.rkey), wr.remote_addr));
         let word = || RemoteAddress::new(Stag(wr.atomic_rkey), wr.remote_addr);
@@ -84,6 +84,7 @@ impl QpInner {
     }
 
     /// The device refuses a key that it does not know. Verbs wants a request that fails in its turn instead.
+    #[cold]
     fn invalidate(&self, id: u64, key: Stag) -> SendRequest {
         let request = SendRequest::local_invalidate(id, key);
         match self.engine().check_send_list(slice::from_ref(&request)) {
@@ -138,7 +139,8 @@ struct Receiver<'a> {
     call: &'static str,
     keys: &'a Keys,
     max_sge: u32,
-    engine: Option<&'a QueuePair>,
+    /// None for a shared receive queue.
+    qp: Option<&'a QpInner>,
 }
 
 impl Receiver<'_> {
@@ -159,7 +161,9 @@ impl Receiver<'_> {
             strict::check(list.len() <= self.max_sge.max(1) as usize, self.call, Rule::TooManySges)?;
             post(RecvRequest::new(
                 wr.wr_id,
-                registered(self.call, self.keys, list, Purpose::Sink, self.engine),
+                registered(self.call, self.keys, list, Purpose::Sink, || {
+                    self.qp.is_some_and(QpInner::is_draining)
+                }),
             ))
         };
         // SAFETY: the caller's promise.
@@ -179,10 +183,9 @@ export! { table
         let engine = qp.engine();
         let page = qp.ledger.as_ref().map(|ledger| ledger.open());
         let outcome = post_sends(&engine, list.clone(), |wr| {
-            // SAFETY: so is all that each request points to.
-            let request = unsafe { qp.request(wr, qp.buffer(CALL, wr, entries(wr.sg_list, wr.num_sge)?)?) }?;
             qp.check_room(CALL, &engine, 1)?;
-            Ok(request)
+            // SAFETY: so is all that each request points to.
+            unsafe { qp.request(wr, qp.buffer(CALL, wr, entries(wr.sg_list, wr.num_sge)?)?) }
         });
         if let Some(page) = page {
             let posted = list.clone().take(outcome.err().map_or(usize::MAX, |(_, posted)| posted));
@@ -197,13 +200,13 @@ export! { table
     fn post_recv(qp: Handle<Qp>, first: *mut ibv_recv_wr, bad: Out<'_, *const ibv_recv_wr>) as Code {
         let qp = &qp.get()?.inner;
         let engine = qp.engine();
-        let receiver = Receiver { call: "ibv_post_recv", keys: &qp.keys, max_sge: qp.cap.max_recv_sge, engine: Some(&engine) };
+        let receiver = Receiver { call: "ibv_post_recv", keys: &qp.keys, max_sge: qp.cap.max_recv_sge, qp: Some(qp) };
         // SAFETY: by the C contract the list is whole.
         unsafe { receiver.post(first, bad, |request| engine.post_recv(request).map_err(|refused| refused.error.into())) }
     }
     fn post_srq_recv(srq: Handle<Srq>, first: *mut ibv_recv_wr, bad: Out<'_, *const ibv_recv_wr>) as Code {
         let srq = &srq.get()?.inner;
-        let receiver = Receiver { call: "ibv_post_srq_recv", keys: &srq.keys, max_sge: srq.attr.max_sge, engine: None };
+        let receiver = Receiver { call: "ibv_post_srq_recv", keys: &srq.keys, max_sge: srq.attr.max_sge, qp: None };
         // SAFETY: by the C contract the list is whole.
         unsafe { receiver.post(first, bad, |request| srq.srq.post_recv(request).map_err(|refused| refused.error.into())) }
     }
