@@ -50,7 +50,27 @@ partition() {
   grep -i 'timed out' server
 }
 
+# Without the flag, the two would wait for a minute.
+peer_timeout() {
+  local rping=(timeout 30 iwarp run --peer-timeout 2 -- rping -a "$far_host" -p "$port") status=0
+  drop 'ip protocol udp'
+  nsenter -t $holder -n "${rping[@]}" -s 2>server &
+  local server=$!
+  until far ss -Hltn sport = :$port | grep -q .; do sleep 0.05; done
+  "${rping[@]}" -c -v >pings 2>client &
+  local client=$!
+  timeout 10 sh -c 'until grep -q rdma-ping-100 pings; do sleep 0.05; done'
+  drop ''
+  for end in $client $server; do
+    wait "$end" || status=$?
+    [ $status != 124 ]
+  done
+  grep DISCONNECT client
+  grep DISCONNECT server
+}
+
 check "Writes through packet loss" lossy write-bw
 check "Reads through packet loss" lossy read-bw
 check "Sends with markers through packet loss" lossy send-bw --markers
 check "both ends notice a partition" partition
+check "iwarp run --peer-timeout bounds the wait in a partition" peer_timeout

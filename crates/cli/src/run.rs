@@ -6,11 +6,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{self, Path, PathBuf};
 use std::process::{Command, ExitCode};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
 use crate::Exit;
-use crate::wire::Wire;
+use crate::wire::{Wire, seconds};
 
 /// The two libraries as a package names them, and as Cargo does. Their sonames are the same.
 const INSTALLED: [&str; 2] = ["libibverbs.so.1", "librdmacm.so.1"];
@@ -24,6 +25,10 @@ pub(crate) struct Args {
     /// Fail the calls that an adapter would refuse, and report misused buffers and what is left at exit
     #[arg(long)]
     strict: bool,
+    /// How long a peer may be unreachable, or take no data, before its connection fails [default: the program's ACK
+    /// timeout, or 60]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    peer_timeout: Option<Duration>,
     #[command(flatten)]
     wire: Wire,
 }
@@ -43,6 +48,9 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     for (flag, value) in args.wire.settings() {
         command
             .env(format!("IWARP_{}", flag.to_uppercase().replace('-', "_")), value.as_deref().unwrap_or("1"));
+    }
+    if let Some(timeout) = args.peer_timeout {
+        command.env("IWARP_PEER_TIMEOUT", timeout.as_secs_f64().to_string());
     }
     if args.strict {
         command.env("IWARP_STRICT", "1");

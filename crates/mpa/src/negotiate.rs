@@ -31,6 +31,8 @@ pub struct Config {
     pub long_private_data: bool,
     /// Request an ORD of 0 as it is, without adding a slot for a Read RTR.
     pub zero_ord: bool,
+    /// The most that an initiator's ORD comes to if the Reply has no enhanced word.
+    pub rev1_max_ord: u16,
     /// Inbound Read depth, up to [`MAX_READ_DEPTH`].
     pub ird: u16,
     /// Outbound Read depth, up to [`MAX_READ_DEPTH`].
@@ -48,6 +50,7 @@ impl Default for Config {
             smb_direct_depths: false,
             long_private_data: false,
             zero_ord: false,
+            rev1_max_ord: MAX_READ_DEPTH,
             ird: 32,
             ord: 32,
         }
@@ -120,7 +123,7 @@ impl Config {
             Negotiated { ird: self.ird, ord: self.ord, ..Negotiated::framing_only(request, reply) };
         let Some(word) = reply.enhanced else {
             settled.rtr = self.rev1_read_rtr.then_some(Rtr::Read);
-            settled.ord = self.smb_ird(reply).map_or(self.ord, |ird| self.ord.min(ird));
+            settled.ord = self.ord.min(self.smb_ird(reply).unwrap_or(self.rev1_max_ord));
             return Ok(settled);
         };
         // RFC 6581 9.1. An IRD of "unnegotiated" is above any ORD, so it lowers none.

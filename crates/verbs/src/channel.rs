@@ -1,9 +1,11 @@
 //! Event channels: a descriptor that is readable exactly while an event is queued.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, IoSliceMut};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
+use std::{mem, ptr};
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::ReadWriteFlags;
@@ -19,13 +21,41 @@ unsafe extern "C-unwind" {
 pub(crate) struct Channel<T> {
     /// A semaphore that counts the queue.
     fd: OwnedFd,
-    queue: Mutex<VecDeque<(Arc<Source<T>>, T)>>,
+    queue: Mutex<Queue<T>>,
+}
+
+/// Each event has a ticket, in the order of raising. The index lets a source take its events back without a search.
+struct Queue<T> {
+    next_ticket: u64,
+    events: BTreeMap<u64, (Arc<Source<T>>, T)>,
+    /// The address of each event's source, and its ticket.
+    by_source: BTreeSet<(usize, u64)>,
+}
+
+impl<T> Queue<T> {
+    fn pop(&mut self) -> Option<(Arc<Source<T>>, T)> {
+        let (ticket, (source, event)) = self.events.pop_first()?;
+        self.by_source.remove(&(source.address(), ticket));
+        Some((source, event))
+    }
+}
+
+/// The C library may cancel a thread just after its `read` has taken a count. Dropped then, this puts the count right.
+struct Recount<'a, T>(&'a Channel<T>);
+
+impl<T> Drop for Recount<'_, T> {
+    fn drop(&mut self) {
+        let queue = lock(&self.0.queue);
+        while self.0.take_count() {}
+        self.0.add_count(queue.events.len());
+    }
 }
 
 impl<T> Channel<T> {
     pub(crate) fn new() -> Result<Arc<Self>> {
         let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE).map_err(io::Error::from)?;
-        Ok(Arc::new(Self { fd, queue: Mutex::default() }))
+        let queue = Queue { next_ticket: 0, events: BTreeMap::new(), by_source: BTreeSet::new() };
+        Ok(Arc::new(Self { fd, queue: Mutex::new(queue) }))
     }
 
     pub(crate) fn fd(&self) -> RawFd {
@@ -36,13 +66,16 @@ impl<T> Channel<T> {
     /// O_NONBLOCK, signals and cancellation work as programs expect. Do not call it under [`guard`].
     pub(crate) fn next(&self) -> Result<(Arc<Source<T>>, T)> {
         loop {
+            let if_cancelled = Recount(self);
             // SAFETY: the descriptor is open, and the buffer has 8 bytes.
-            if unsafe { read(self.fd(), &mut 0, size_of::<u64>()) } < 0 {
+            let outcome = unsafe { read(self.fd(), &mut 0, size_of::<u64>()) };
+            mem::forget(if_cancelled);
+            if outcome < 0 {
                 return Err(Errno::from(io::Error::last_os_error()));
             }
             let taken = guard(|| {
                 let mut queue = lock(&self.queue);
-                Ok(queue.pop_front().inspect(|(source, _)| *lock(&source.unacknowledged) += 1))
+                Ok(queue.pop().inspect(|(source, _)| *lock(&source.unacknowledged) += 1))
             });
             if let Some(event) = taken? {
                 census::count_events(1);
@@ -53,25 +86,33 @@ impl<T> Channel<T> {
 
     fn push(&self, source: &Arc<Source<T>>, event: T) {
         let mut queue = lock(&self.queue);
-        queue.push_back((source.clone(), event));
-        let _ = rustix::io::write(&self.fd, &1u64.to_ne_bytes());
+        let ticket = queue.next_ticket;
+        queue.next_ticket += 1;
+        queue.by_source.insert((source.address(), ticket));
+        queue.events.insert(ticket, (source.clone(), event));
+        self.add_count(1);
     }
 
     fn withdraw(&self, source: &Source<T>) -> Vec<T> {
-        let mut queue = lock(&self.queue);
-        let (theirs, others): (VecDeque<_>, _) =
-            queue.drain(..).partition(|(from, _)| std::ptr::eq(&**from, source));
-        *queue = others;
-        for _ in &theirs {
+        let (queue, address) = (&mut *lock(&self.queue), source.address());
+        let keys: Vec<_> = queue.by_source.range((address, 0)..=(address, u64::MAX)).copied().collect();
+        let take = |key: (usize, u64)| {
+            queue.by_source.remove(&key);
             // If a reader has taken the count already, it finds nothing and reads again.
-            let _ = rustix::io::preadv2(
-                &self.fd,
-                &mut [IoSliceMut::new(&mut [0; 8])],
-                u64::MAX,
-                ReadWriteFlags::NOWAIT,
-            );
-        }
-        theirs.into_iter().map(|(_, event)| event).collect()
+            self.take_count();
+            queue.events.remove(&key.1).map(|(_, event)| event)
+        };
+        keys.into_iter().filter_map(take).collect()
+    }
+
+    fn add_count(&self, count: usize) {
+        let _ = rustix::io::write(&self.fd, &(count as u64).to_ne_bytes());
+    }
+
+    /// Lowers the count by one, if it is not 0. It never waits, whatever mode the program has put the descriptor in.
+    fn take_count(&self) -> bool {
+        rustix::io::preadv2(&self.fd, &mut [IoSliceMut::new(&mut [0; 8])], u64::MAX, ReadWriteFlags::NOWAIT)
+            .is_ok()
     }
 }
 
@@ -98,16 +139,13 @@ impl<T> Source<T> {
 
     /// Queues what `event` makes, unless the source is closed. The object stays alive meanwhile.
     pub(crate) fn raise(self: &Arc<Self>, event: impl FnOnce() -> T) {
-        self.raise_with(|_| Some(event()));
+        if let Some(channel) = &*lock(&self.channel) {
+            channel.push(self, event());
+        }
     }
 
-    /// Like [`raise`](Self::raise), for an event that depends on the channel, and may come to nothing.
-    pub(crate) fn raise_with(self: &Arc<Self>, event: impl FnOnce(&Arc<Channel<T>>) -> Option<T>) {
-        if let Some(channel) = &*lock(&self.channel)
-            && let Some(event) = event(channel)
-        {
-            channel.push(self, event);
-        }
+    fn address(&self) -> usize {
+        ptr::from_ref(self).addr()
     }
 
     pub(crate) fn acknowledge(&self, count: usize) {
@@ -124,12 +162,22 @@ impl<T> Source<T> {
         *channel = Some(to);
     }
 
-    /// Takes back the queued events, and waits until the program has acknowledged the others.
-    pub(crate) fn close(&self) -> Vec<T> {
+    /// Takes back the queued events, and raises no more.
+    pub(crate) fn detach(&self) -> Vec<T> {
         let channel = lock(&self.channel).take();
-        let queued = channel.map_or(Vec::new(), |channel| channel.withdraw(self));
-        let waited = self.acknowledged.wait_while(lock(&self.unacknowledged), |count| *count > 0);
-        drop(waited.unwrap_or_else(PoisonError::into_inner));
-        queued
+        channel.map_or(Vec::new(), |channel| channel.withdraw(self))
+    }
+
+    /// Returns true once the program has acknowledged every event that it took, or false after `timeout`.
+    pub(crate) fn await_acknowledgements(&self, timeout: Duration) -> bool {
+        let waited =
+            self.acknowledged.wait_timeout_while(lock(&self.unacknowledged), timeout, |count| *count > 0);
+        *waited.unwrap_or_else(PoisonError::into_inner).0 == 0
+    }
+
+    /// Takes back the queued events, and waits until the program has acknowledged the others.
+    pub(crate) fn close(&self) {
+        self.detach();
+        self.await_acknowledgements(Duration::MAX);
     }
 }

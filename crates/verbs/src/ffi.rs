@@ -250,7 +250,7 @@ impl<C, R> Handle<Object<C, R>> {
 }
 
 #[cold]
-fn refuse_inherited() -> Errno {
+pub(crate) fn refuse_inherited() -> Errno {
     hint(
         "queues, regions and connections do not survive fork or daemon: make them in the process that uses them",
     );

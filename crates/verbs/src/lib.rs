@@ -21,6 +21,7 @@ mod interpose;
 mod lifetime;
 mod mappings;
 mod objects;
+mod ports;
 mod process;
 #[allow(dead_code, reason = "the calls into it follow")]
 mod strict;

@@ -14,7 +14,7 @@ use std::time::Duration;
 use std::{env, mem, ptr, thread};
 
 use iwarp_capture::Writer;
-use rnic_sim::{ConnectionOptions, Device, Error, Event, Events, QueuePair, Rtr};
+use rnic_sim::{ConnectionOptions, Device, Error, Event, Events, QueuePair, Rtr, Stage};
 use tokio::runtime::{Builder, Handle};
 
 use crate::abi::*;
@@ -23,11 +23,17 @@ use crate::ffi::{INVALID, Result, hint, lock};
 use crate::fork::PerProcess;
 use crate::idle::Queues;
 use crate::lifetime;
+use crate::ports::Ports;
+
+const MIN_EPOLL_SETS: usize = 8;
 
 pub(crate) struct Process {
     pub(crate) device: Device,
     pub(crate) runtime: Handle,
     pub(crate) options: ConnectionOptions,
+    /// The value of `--peer-timeout`, which overrides what a program sets.
+    pub(crate) peer_timeout: Option<Duration>,
+    pub(crate) ports: Ports,
     /// The objects that events and `rdma_conn_param` name by number: the low half of their id.
     pub(crate) objects: Mutex<HashMap<u32, Registered>>,
     pub(crate) queues: Queues,
@@ -56,6 +62,7 @@ pub(crate) fn process() -> Result<&'static Process> {
 fn start() -> Result<&'static Process> {
     lifetime::raise_descriptor_limit();
     let (options, capture) = (options()?, env::var_os("IWARP_PCAP"));
+    let peer_timeout = seconds("IWARP_PEER_TIMEOUT")?.map(Duration::from_secs_f64);
     let runtime = Builder::new_current_thread().enable_all().build()?;
     let handle = runtime.handle().clone();
     without_signals(|| {
@@ -64,7 +71,10 @@ fn start() -> Result<&'static Process> {
             .spawn(move || runtime.block_on(lifetime::outlive_the_program()))
     })?;
 
-    let mut device = Device::builder();
+    // A program that gives each connection a completion queue must not pay a second descriptor for it. Threads that
+    // poll side by side do better with a set each, and no more of them run at once than there are processors.
+    let processors = thread::available_parallelism().map_or(1, usize::from);
+    let mut device = Device::builder().max_epoll_sets(processors.max(MIN_EPOLL_SETS));
     if let Some(path) = capture {
         let file = OpenOptions::new()
             .append(true)
@@ -92,6 +102,8 @@ fn start() -> Result<&'static Process> {
         device,
         runtime: handle,
         options,
+        peer_timeout,
+        ports: Ports::default(),
         objects: Mutex::default(),
         queues: Queues::default(),
     }));
@@ -119,20 +131,24 @@ fn without_signals<T>(f: impl FnOnce() -> T) -> T {
     }
 }
 
+fn setting<T: FromStr>(name: &str, usable: impl Fn(&T) -> bool) -> Result<Option<T>> {
+    let Ok(text) = env::var(name) else { return Ok(None) };
+    let value = text.parse().ok().filter(usable);
+    value
+        .map(Some)
+        .ok_or(INVALID)
+        .inspect_err(|_| hint(&format!("{name} cannot be {text:?}; see iwarp run --help")))
+}
+
+fn seconds(name: &str) -> Result<Option<f64>> {
+    setting(name, |seconds| (0.0..1e10).contains(seconds))
+}
+
 fn options() -> Result<ConnectionOptions> {
-    fn setting<T: FromStr>(name: &str, usable: impl Fn(&T) -> bool) -> Result<Option<T>> {
-        let Ok(text) = env::var(name) else { return Ok(None) };
-        let value = text.parse().ok().filter(usable);
-        value
-            .map(Some)
-            .ok_or(INVALID)
-            .inspect_err(|_| hint(&format!("{name} cannot be {text:?}; see iwarp run --help")))
-    }
     let switch = |name| Ok::<_, crate::ffi::Errno>(setting::<u8>(name, |value| *value <= 1)? == Some(1));
     let rtrs =
         [("read", Some(Rtr::Read)), ("write", Some(Rtr::Write)), ("send", Some(Rtr::Send)), ("none", None)];
     let rtr = setting::<String>("IWARP_RTR", |text| rtrs.iter().any(|(name, _)| name == text))?;
-    let seconds = |name| setting::<f64>(name, |seconds| (0.0..1e10).contains(seconds));
     let port_mapper = !switch("IWARP_NO_PORT_MAPPER")?;
     Ok(ConnectionOptions::new()
         .revision(setting("IWARP_MPA_REV", |revision| (1..=2).contains(revision))?.unwrap_or(2))
@@ -155,7 +171,9 @@ fn options() -> Result<ConnectionOptions> {
         // qperf leaves Sends that its peer will never receive, and expects the disconnect within 5 s.
         .close_timeout(Duration::from_secs_f64(seconds("IWARP_CLOSE_TIMEOUT")?.unwrap_or(2.0)))
         // librdmacm allows 255 bytes, so the program has chosen.
-        .long_private_data(true))
+        .long_private_data(true)
+        // A target sizes its queues by the depths that it is told, so they go out as the program gave them.
+        .zero_ord(true))
 }
 
 /// Turns the device's events into those of verbs.
@@ -191,7 +209,7 @@ async fn relay(process: &'static Process, events: Events) {
     }
 }
 
-/// A failed connect is reported by the connection manager, and an abort is the program's own doing.
+/// A failed connect or close is reported by the connection manager, and an abort is the program's own doing.
 fn failure_event(error: &Error) -> Option<u32> {
     match error {
         Error::Violation(terminate) | Error::Terminated(terminate) => {
@@ -201,6 +219,7 @@ fn failure_event(error: &Error) -> Option<u32> {
                 _ => IBV_EVENT_QP_FATAL,
             })
         }
+        Error::TimedOut(Stage::Close) => None,
         Error::Aborted | Error::Rejected(_) | Error::ConnectionRefused => None,
         _ => Some(IBV_EVENT_QP_FATAL),
     }

@@ -350,3 +350,13 @@ fn queues_that_share_an_epoll_set_each_get_their_own_completions() {
         }
     });
 }
+
+#[test]
+fn an_ord_can_be_bounded_for_a_responder_that_states_no_ird() {
+    let deep = defaults().read_depths(64, 64);
+    for (revision, ord) in [(1, 8), (2, 64)] {
+        let (client, _server) =
+            Endpoint::pair_with(&deep.clone().rev1_max_ord(8), &deep.clone().revision(revision));
+        assert_eq!(client.qp.info().unwrap().ord, ord);
+    }
+}

@@ -88,6 +88,12 @@ impl ConnectionOptions {
         self
     }
 
+    /// Lowers an initiator's ORD to `depth` if the responder turns out to state no IRD, as in revision 1.
+    pub fn rev1_max_ord(mut self, depth: u16) -> Self {
+        self.mpa.rev1_max_ord = depth;
+        self
+    }
+
     /// The MPA revision to request, or the highest to accept: 1 or 2.
     pub fn revision(mut self, revision: u8) -> Self {
         self.mpa.revision = revision;

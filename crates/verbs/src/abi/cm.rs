@@ -1,6 +1,6 @@
 //! `<rdma/rdma_cma.h>`
 
-use libc::{sockaddr, sockaddr_storage};
+use libc::{c_char, sockaddr, sockaddr_storage};
 
 use super::Opaque;
 use super::verbs::{ibv_comp_channel, ibv_context, ibv_cq, ibv_pd, ibv_qp, ibv_srq};
@@ -10,7 +10,8 @@ structs! {
     rdma_cm_id {
         verbs: *mut ibv_context, channel: *mut rdma_event_channel, context: Opaque, qp: *mut ibv_qp,
         source as "route.addr.src_storage": sockaddr_storage, destination as "route.addr.dst_storage": sockaddr_storage,
-        _infiniband: [u64; 7], ps: u32, port_num: u8, event: *mut rdma_cm_event, send_cq_channel: *mut ibv_comp_channel,
+        source_gid as "route.addr.addr.ibaddr.sgid": [u64; 2], _infiniband: [u64; 5],
+        ps: u32, port_num: u8, event: *mut rdma_cm_event, send_cq_channel: *mut ibv_comp_channel,
         send_cq: *mut ibv_cq, recv_cq_channel: *mut ibv_comp_channel, recv_cq: *mut ibv_cq, srq: *mut ibv_srq,
         pd: *mut ibv_pd, qp_type: u32,
     }
@@ -24,6 +25,15 @@ structs! {
     }
     rdma_addrinfo {
         ai_flags: u32, ai_family: i32, ai_qp_type: u32, ai_port_space: u32, ai_src_len: u32, ai_dst_len: u32,
-        ai_src_addr: *mut sockaddr, ai_dst_addr: *mut sockaddr, _names_and_routes: [usize; 6], ai_next: *mut rdma_addrinfo,
+        ai_src_addr: *mut sockaddr, ai_dst_addr: *mut sockaddr, ai_src_canonname: *mut c_char,
+        ai_dst_canonname: *mut c_char, ai_route_len: usize, ai_route: Opaque, ai_connect_len: usize, ai_connect: Opaque,
+        ai_next: *mut rdma_addrinfo,
     }
+    ibv_ece { vendor_id: u32, options: u32, comp_mask: u32 }
 }
+
+// These came after rdma-core 44, whose headers the other constants are checked against.
+pub(crate) const RDMA_CM_EVENT_ADDRINFO_RESOLVED: u32 = 16;
+pub(crate) const RDMA_CM_EVENT_ADDRINFO_ERROR: u32 = 17;
+pub(crate) const RDMA_CM_EVENT_USER: u32 = 18;
+pub(crate) const RAI_SA: u32 = 0x10;

@@ -67,8 +67,14 @@ rules! {
         "the identifier is not in a state that allows this call",
         "the call fails with EINVAL";
     CmArgument "cm-argument" Some(EINVAL),
-        "an address, or an option's name, length or value, is not one that the RDMA CM takes",
+        "an address, timeout, option or attribute is not one that the RDMA CM takes",
         "the call fails";
+    ChannelInUse "channel-in-use" None,
+        "the event channel is destroyed before its identifiers",
+        "any later call on one of them uses freed memory";
+    HeldEvent "held-event" None,
+        "the thread has waited 2 s for the acknowledgement of an event that it took itself",
+        "the call waits until the event is acknowledged";
     EmptyRegion "empty-region" Some(EINVAL),
         "the region's length is 0",
         "the call fails with EINVAL";

@@ -1,0 +1,199 @@
+//! Identifiers, their channels and their events.
+//!
+//! A face belongs to the program, which may change its fields between calls. So the device's thread never touches
+//! one: it queues a [`Notice`], and the thread that takes the notice turns it into an event.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use rnic_sim::{ConnectRequest, Listener, QueuePair};
+use tokio::task::AbortHandle;
+
+use super::depths::Depths;
+use crate::abi::*;
+use crate::channel::{Channel, Source};
+use crate::ffi::{Handle, Object, Result, lock, refuse_inherited};
+use crate::fork::{self, PerProcess};
+use crate::ibv::{context, memory};
+use crate::identity::GID;
+use crate::objects::memory::Pd;
+use crate::objects::qp::Qp;
+use crate::objects::users::Users;
+use crate::ports::{Claim, Sharing};
+use crate::process::process;
+use crate::strict::census;
+
+pub(super) type EventChannel = Object<rdma_event_channel, (Arc<Channel<Notice>>, Users)>;
+pub(super) type Id = Object<rdma_cm_id, IdState>;
+pub(super) type Event = Object<rdma_cm_event, EventState>;
+
+pub(crate) struct IdState {
+    pub(super) events: Arc<Source<Notice>>,
+    pub(super) life: Mutex<Life>,
+}
+
+/// How far an identifier has got. An active one passes through the first four in order.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Stage {
+    #[default]
+    Idle,
+    Bound,
+    AddressResolved,
+    RouteResolved,
+    Listening,
+    /// A connect has begun, or the identifier was made for a peer's request. It serves no other connection.
+    Connection,
+}
+
+#[derive(Default)]
+pub(super) struct Life {
+    pub(super) stage: Stage,
+    /// The process that made the identifier, or that has since listened or connected with it.
+    pub(super) generation: u32,
+    /// A synchronous identifier has a channel of its own, and each call waits on it.
+    pub(super) own_channel: Option<Handle<EventChannel>>,
+    /// Counts the identifier among the users of its channel.
+    pub(super) channel_use: Users,
+    /// The thread that last took an event which has to be acknowledged.
+    pub(super) taker: Option<libc::pthread_t>,
+    pub(super) settings: Settings,
+    pub(super) claim: Option<Claim>,
+    /// The source address was found from the route, and the program did not name it.
+    pub(super) is_source_implied: bool,
+    pub(super) destination: Option<SocketAddr>,
+    pub(super) listener: Option<Arc<Listener>>,
+    pub(super) request: Option<ConnectRequest>,
+    /// The connection, until this side disconnects.
+    pub(super) connection: Option<Weak<QueuePair>>,
+    /// The number of the queue pair that was made for the identifier, or connected by it.
+    pub(super) qp_num: Option<u32>,
+    /// Raises the events of a listener or a connection.
+    pub(super) task: Option<AbortHandle>,
+    /// The queue pair that `rdma_get_request` gives each new identifier.
+    pub(super) template: Option<Template>,
+    /// The bytes of `ai_connect`, which go before the private data of a connect.
+    pub(super) connect_prefix: Vec<u8>,
+    /// What `rdma_resolve_addrinfo` found, until the program asks for it.
+    pub(super) found: Option<Found>,
+}
+
+impl Life {
+    /// A forked child can go on with an identifier until that listens or connects. From then on its socket is served by
+    /// a thread that the child does not have.
+    pub(super) fn check_owner(&self) -> Result<()> {
+        if self.stage < Stage::Listening || self.generation == fork::generation() {
+            Ok(())
+        } else {
+            Err(refuse_inherited())
+        }
+    }
+
+    /// Begins to listen or connect, in this process.
+    pub(super) fn enter(&mut self, stage: Stage) {
+        (self.stage, self.generation) = (stage, fork::generation());
+    }
+}
+
+/// What `rdma_set_option` sets. A listener passes it on to its connections.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Settings {
+    pub(super) sharing: Sharing,
+    pub(super) type_of_service: Option<u8>,
+    pub(super) ack_timeout: Option<u8>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Template(pub(super) ibv_qp_init_attr);
+
+// SAFETY: its pointers are handles, which any thread may use.
+unsafe impl Send for Template {}
+
+/// The result of an address lookup.
+#[derive(Clone, Copy)]
+pub(super) struct Found {
+    pub(super) flags: u32,
+    pub(super) family: i32,
+    pub(super) qp_type: u32,
+    pub(super) port_space: u32,
+    pub(super) source: Option<SocketAddr>,
+    pub(super) destination: Option<SocketAddr>,
+}
+
+/// An event that the program has yet to take.
+pub(crate) struct Notice {
+    pub(super) id: Handle<Id>,
+    pub(super) kind: u32,
+    pub(super) status: i32,
+    pub(super) detail: Detail,
+}
+
+pub(super) enum Detail {
+    None,
+    /// A peer's private data, and the depths of the connection.
+    Peer(Vec<u8>, Depths),
+    /// Dropping the request rejects it.
+    Request(Box<ConnectRequest>),
+    /// The argument of `rdma_write_cm_event`.
+    Argument(u64),
+}
+
+pub(crate) struct EventState {
+    /// The bytes that the face points to.
+    pub(super) _private_data: Vec<u8>,
+    /// Waits for this event to be acknowledged.
+    pub(super) source: Option<Arc<Source<Notice>>>,
+}
+
+/// Raises an identifier's events, from any thread. It does nothing once the identifier is destroyed.
+pub(super) struct Reporter(Arc<Source<Notice>>, Handle<Id>);
+
+impl Reporter {
+    pub(super) fn raise(&self, kind: u32, status: i32, detail: Detail) {
+        self.0.raise(|| Notice { id: self.1, kind, status, detail });
+    }
+}
+
+/// The protection domain that identifiers share, and through it their context.
+pub(super) fn shared() -> Result<Handle<Pd>> {
+    static SHARED: PerProcess<Handle<Pd>> = PerProcess::new();
+    SHARED.get_or_try_make(|| census::uncounted(|| memory::create_pd(context::open()?))).copied()
+}
+
+impl Id {
+    pub(super) fn life(&self) -> MutexGuard<'_, Life> {
+        lock(&self.inner.life)
+    }
+
+    pub(super) fn reporter(&self) -> Reporter {
+        Reporter(self.inner.events.clone(), self.handle())
+    }
+
+    pub(super) fn raise(&self, kind: u32, status: i32) {
+        self.reporter().raise(kind, status, Detail::None);
+    }
+
+    pub(super) fn attach_to_device(&self) -> Result<()> {
+        let pd = shared()?;
+        field!(self, verbs = field!(pd.get()?, context));
+        field!(self, port_num = 1);
+        field!(self, source_gid = GID.map(u64::from_ne_bytes));
+        if field!(self, pd).is_null() {
+            field!(self, pd = pd.face());
+        }
+        Ok(())
+    }
+
+    pub(super) fn set_qp_state(&self, state: u32) {
+        let number = self.life().qp_num;
+        number.and_then(|number| with_qp(number, |qp| field!(qp, qp_base.state = state)));
+    }
+}
+
+/// Runs `f` on a queue pair, if it still exists. Programs destroy one with `ibv_destroy_qp` and leave the pointer in
+/// the identifier's face, so it is found by its number.
+pub(super) fn with_qp<T>(number: u32, f: impl FnOnce(&Qp) -> T) -> Option<T> {
+    let objects = lock(&process().ok()?.objects);
+    let entry = objects.get(&number).filter(|entry| entry.qp.strong_count() > 0)?;
+    // SAFETY: only a queue pair's entry has an engine, and the entry leaves the locked table before it is freed.
+    unsafe { Handle::from_face(entry.face as *mut ibv_qp) }.get().ok().map(f)
+}

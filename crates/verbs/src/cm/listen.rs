@@ -1,0 +1,75 @@
+//! Listening, and a synchronous listener's requests.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use super::events::{Owner, next_event};
+use super::id::{Detail, Event, Id, Life, Stage, Template};
+use super::lifetime::destroy_id;
+use super::options::MAX_RETRIES;
+use crate::abi::*;
+use crate::ffi::{Convention, Handle, INVALID, Out, Result, Status, guard, put, require};
+use crate::objects::memory::Pd;
+use crate::process::process;
+use crate::strict::{self, Rule};
+
+impl Id {
+    fn listen(&self) -> Result<()> {
+        let (process, life) = (process()?, &mut *self.life());
+        require(life.stage != Stage::Connection)?;
+        strict::check(life.stage <= Stage::Bound, "rdma_listen", Rule::CmOrder)?;
+        if life.stage == Stage::Listening {
+            return Ok(());
+        }
+        if life.claim.is_none() || life.is_source_implied {
+            self.claim(life, (Ipv4Addr::UNSPECIFIED, 0).into())?;
+            life.is_source_implied = false;
+        }
+        let (options, claim) = (life.settings.options(MAX_RETRIES)?, life.claim.as_mut().ok_or(INVALID)?);
+        claim.check_alone()?;
+        let listener = Arc::new(process.device.listen_on(claim.take_socket()?.into(), &options)?);
+        let (reporter, weak) = (self.reporter(), Arc::downgrade(&listener));
+        let task = process.runtime.spawn(async move {
+            while let Some(next) = weak.upgrade().map(|listener| listener.next())
+                && let Ok(request) = next.await
+            {
+                reporter.raise(RDMA_CM_EVENT_CONNECT_REQUEST, 0, Detail::Request(Box::new(request)));
+            }
+        });
+        life.enter(Stage::Listening);
+        (life.listener, life.task) = (Some(listener), Some(task.abort_handle()));
+        Ok(())
+    }
+
+    /// The new identifier that `event` announces, with the event in its face and any queue pair that is due.
+    fn adopt(&self, event: Handle<Event>) -> Result<Handle<Id>> {
+        if field!(event.get()?, event) != RDMA_CM_EVENT_CONNECT_REQUEST {
+            field!(self, event = event.face());
+            return Err(INVALID);
+        }
+        let (child, template) = (linked!(Id, event.get()?, id), self.life().template);
+        field!(child.get()?, event = event.face());
+        let Some(Template(mut attr)) = template else { return Ok(child) };
+        let pd = linked!(Pd, self, pd);
+        // SAFETY: by the C contract the queues given to `rdma_create_ep` outlive its listener.
+        let created = unsafe { child.get()?.create_basic_qp(pd, &mut attr) };
+        created.map(|()| child).inspect_err(|_| _ = destroy_id(child))
+    }
+}
+
+export! { "RDMACM_1.0"
+    /// The backlog is no limit here: every request waits until the program takes it.
+    fn rdma_listen(id: Handle<Id>) as Status { id.get()?.listen() }
+}
+
+export!(@item "RDMACM_1.0" rdma_get_request
+    unsafe extern "C-unwind" fn rdma_get_request(listener: Handle<Id>, out: Out<'_, *mut rdma_cm_id>) -> i32 {
+        Status::convert(listener.get().and_then(|listener| {
+            require(out.is_some() && matches!(*listener.life(), Life { own_channel: Some(_), stage: Stage::Listening, .. }))?;
+            guard(|| listener.life().check_owner())?;
+            listener.drop_event();
+            let event = next_event(listener.inner.events.channel().ok_or(INVALID)?, Owner::Identifier)?;
+            guard(|| put(out, listener.adopt(event)?.face()))
+        }))
+    }
+);
