@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use iwarp_tests::endpoint::{Endpoint, defaults};
 use rnic_sim::{Completion, Device, MemoryRegion, RecvRequest, RemoteAddress, SendRequest, SpeedRule};
 
-const ROUNDS: usize = 31;
+const ROUNDS: usize = 101;
+/// The true median lies between the sorted rounds at these places, with a confidence of 95%.
+const INTERVAL: [usize; 2] = [40, 60];
 const ROUND_TIME: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug)]
@@ -130,11 +132,17 @@ fn rate(off: Option<SpeedRule>, work: Work) -> f64 {
 
 fn main() {
     let wanted = Vec::from_iter(std::env::args().skip(1).filter(|argument| !argument.starts_with('-')));
-    println!("| rule | work | operations a second | without | gain | range |\n|---|---|---|---|---|---|");
+    println!(
+        "| rule | work | operations a second | without | gain | 95% interval |\n|---|---|---|---|---|---|"
+    );
     for (rule, work) in
         ROWS.into_iter().filter(|(rule, _)| wanted.is_empty() || wanted.contains(&format!("{rule:?}")))
     {
-        let rounds = [(); ROUNDS].map(|()| (rate(None, work), rate(Some(rule), work)));
+        // Each goes first in half of the rounds, since a run may inherit the state of the one before.
+        let rounds: [_; ROUNDS] = std::array::from_fn(|round| {
+            let early = round.is_multiple_of(2).then(|| rate(Some(rule), work));
+            (rate(None, work), early.unwrap_or_else(|| rate(Some(rule), work)))
+        });
         let sorted = |figure: fn((f64, f64)) -> f64| {
             let mut figures = rounds.map(figure);
             figures.sort_by(f64::total_cmp);
@@ -144,8 +152,7 @@ fn main() {
         let [on, off, median] = [on, off, gain].map(|figures| figures[ROUNDS / 2]);
         println!(
             "| {rule:?} | {work:?} | {on:.0} | {off:.0} | {median:.2} | {:.2}-{:.2} |",
-            gain[0],
-            gain[ROUNDS - 1]
+            gain[INTERVAL[0]], gain[INTERVAL[1]]
         );
     }
 }
