@@ -172,10 +172,6 @@ impl Link {
         sys::socket::ack_promptly(self.as_fd());
     }
 
-    pub(crate) fn widen_window(&self, bytes: i32) {
-        sys::socket::grow_receive_buffer(self.as_fd(), bytes);
-    }
-
     /// Has the current tokio runtime watch for input, or stop doing so.
     pub(crate) fn follow(&mut self, on: bool) {
         if on != self.followed.is_some() {

@@ -4,7 +4,6 @@ pub(crate) mod burst;
 pub(crate) mod duty;
 pub(crate) mod flow;
 pub(crate) mod hot;
-pub(crate) mod moderation;
 pub(crate) mod mss;
 pub(crate) mod rules;
 pub(crate) mod turn;

@@ -20,19 +20,15 @@ pub enum SpeedRule {
     DirectWatch,
     /// The later posts of a burst were held back, to share a system call.
     DeferredBursts,
-    /// A poller that had caught up with bulk input rested, so as to read more at once.
-    Moderation,
     /// A queue pair that had the thread to itself was allowed a long turn at sending.
     LongTurns,
     /// A connection's MSS was found steady, so that TCP is asked for it less often.
     SteadyMss,
     /// A one-way flow stopped delaying its ACKs.
     PromptAcks,
-    /// A fast one-way flow got a wider receive window.
-    WideWindow,
 }
 
-const RULES: usize = SpeedRule::WideWindow as usize + 1;
+const RULES: usize = SpeedRule::PromptAcks as usize + 1;
 
 /// One device's switches, counters and clock.
 #[derive(Debug)]

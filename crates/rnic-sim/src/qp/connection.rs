@@ -71,10 +71,7 @@ impl Connection {
         if is_heartbeat || bytes >= Some(BULK_BYTES) {
             self.hear_from_peer(host);
         }
-        let Some(bytes) = bytes else { return false };
-        host.parts.reactor.moderator.received(bytes);
-        self.burst.received();
-        true
+        bytes.inspect(|_| self.burst.received()).is_some()
     }
 
     #[inline]
@@ -82,10 +79,6 @@ impl Connection {
         self.burst.flushed();
         if !self.stream.wants_write() {
             return;
-        }
-        // While Reads are outstanding, input goes on flowing whatever else is sent.
-        if self.stream.unanswered() == 0 {
-            host.parts.reactor.moderator.sent();
         }
         let mut port = Port { link: &mut self.link, tuner: &mut self.tuner, policy: host.policy() };
         per_thread::with(|local| {

@@ -5,7 +5,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use iwarp_rdmap::{Span, SpanMut, Transport};
 
 use crate::link::carrier::Link;
-use crate::policy::flow::{BULK_BYTES, Inflow, WIDE_WINDOW};
+use crate::policy::flow::{BULK_BYTES, Inflow};
 use crate::policy::mss::MssCache;
 use crate::policy::rules::Policy;
 
@@ -28,14 +28,8 @@ impl Transport for Port<'_> {
     #[inline(always)]
     fn read_spans(&mut self, into: &mut [SpanMut<'_>]) -> io::Result<usize> {
         let len = self.link.read(into)?;
-        if len >= BULK_BYTES {
-            let tuning = self.tuner.inflow.read_bulk(self.policy);
-            if tuning.ack_promptly {
-                self.link.ack_promptly();
-            }
-            if tuning.widen_window {
-                self.link.widen_window(WIDE_WINDOW);
-            }
+        if len >= BULK_BYTES && self.tuner.inflow.read_bulk(self.policy) {
+            self.link.ack_promptly();
         }
         Ok(len)
     }

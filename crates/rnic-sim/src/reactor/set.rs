@@ -9,7 +9,6 @@ use std::{io, mem};
 use super::attendance::Attendance;
 use super::member::Member;
 use crate::policy::hot::{Hot, Watcher, is_epoll_due};
-use crate::policy::moderation::Moderator;
 use crate::policy::rules::{Policy, SpeedRule};
 use crate::sync::locks::{AtomicBool, AtomicUsize, Mutex, MutexGuard};
 use crate::sys::epoll::{Epoll, Readiness};
@@ -25,7 +24,6 @@ pub(crate) struct Reactor {
     latest: Mutex<Latest>,
     /// Lost updates do no harm.
     polls_since_epoll: AtomicUsize,
-    pub(crate) moderator: Moderator,
 }
 
 /// The queue pairs that have a link. Being here keeps one alive until its close is complete.
@@ -61,7 +59,6 @@ impl Reactor {
             has_deferred: AtomicBool::new(false),
             latest: Mutex::default(),
             polls_since_epoll: AtomicUsize::new(0),
-            moderator: Moderator::default(),
         })
     }
 
@@ -106,8 +103,7 @@ impl Reactor {
     /// The turn of a thread that will be back at once, so that the task can stand by.
     #[inline]
     pub(crate) fn poll(&self) {
-        self.attendance
-            .poll(|| self.flush() | self.moderator.moderate(&self.policy, || self.serve_hot_first()));
+        self.attendance.poll(|| self.flush() | self.serve_hot_first());
     }
 
     /// A poller that always finds completions takes no turn, but will still come for its bursts.

@@ -118,16 +118,6 @@ pub(crate) fn ack_promptly(socket: BorrowedFd<'_>) {
     let _ = SockRef::from(&socket).set_tcp_quickack(true);
 }
 
-/// Makes room for `bytes` in a TCP socket's receive buffer, within `tcp_rmem`, unless its size was set.
-///
-/// `SO_RCVBUF` would stop Linux from growing the buffer further, and has a far lower limit. Raising the
-/// low-water mark grows the buffer too, and the buffer keeps its size when the mark is back at 1.
-pub(crate) fn grow_receive_buffer(socket: BorrowedFd<'_>, bytes: c_int) {
-    for mark in [bytes, 1] {
-        set_option(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, mark);
-    }
-}
-
 /// Has ICMP errors fail reads of a UDP socket that is not connected, as they do for one that is.
 pub(crate) fn report_icmp_errors(socket: impl AsFd) {
     set_option(socket.as_fd(), libc::SOL_IP, libc::IP_RECVERR, 1);
@@ -149,26 +139,4 @@ fn number(socket: BorrowedFd<'_>) -> c_long {
 #[inline]
 fn length(result: c_long) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
-}
-
-#[cfg(test)]
-mod tests {
-    use std::io::Write;
-    use std::net::{TcpListener, TcpStream};
-
-    use super::*;
-    use crate::sys::wait::Bell;
-
-    #[test]
-    fn a_grown_receive_buffer_stays_so_and_one_byte_still_wakes_its_reader() {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let limits = std::fs::read_to_string("/proc/sys/net/ipv4/tcp_rmem").unwrap();
-        let most: usize = limits.split_whitespace().last().unwrap().parse().unwrap();
-        grow_receive_buffer(socket.as_fd(), 4 << 20);
-        assert!(SockRef::from(&socket).recv_buffer_size().unwrap() >= (most / 2).min(4 << 20));
-        let mut peer = listener.accept().unwrap().0;
-        peer.write_all(&[0]).unwrap();
-        assert!(Bell::new().unwrap().wait(Some(socket.as_fd()), Duration::from_secs(30)));
-    }
 }
