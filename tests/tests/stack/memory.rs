@@ -316,3 +316,37 @@ fn a_window_keeps_to_the_queue_pair_of_its_region() {
     let at = window.bind(&region, .., all_rights()).unwrap();
     refused(&first, &region, Frame::write(at, "x"), Cause::STAG_NOT_ASSOCIATED);
 }
+
+#[test]
+fn a_region_counts_its_windows_and_an_unbind_takes_its_turn() {
+    let (client, _server) = Endpoint::pair();
+    let (region, window) = (client.region(8), client.pd.create_window().unwrap());
+    let unbind = window.unbind_request(0);
+    for _ in 0..2 {
+        client.run(window.bind_request(0, &region, .., all_rights()).unwrap().0);
+        assert_eq!(region.windows(), 1);
+    }
+    let once = RegionOptions::new(all_rights()).only_if_unbound();
+    assert!(window.bind(&region, .., once).is_err() && window.is_valid());
+    assert_eq!(client.run(unbind).kind, rnic_sim::CompletionKind::Bind);
+    assert!(!window.is_valid() && region.windows() == 0);
+    window.bind(&region, .., once).unwrap();
+    drop(window);
+    assert_eq!(region.windows(), 0);
+}
+
+#[test]
+fn neither_side_invalidates_an_stag_that_refuses_it() {
+    for is_local in [true, false] {
+        let (client, server) = Endpoint::pair();
+        let options = RegionOptions::new(all_rights()).refuse_invalidation();
+        let region = client.pd.register(vec![0; 8], options).unwrap();
+        client.round_trip();
+        client.receive(0, 8);
+        match is_local {
+            true => client.post(SendRequest::local_invalidate(0, region.stag())),
+            false => server.post(SendRequest::send_with_invalidate(0, vec![1], region.stag())),
+        }
+        assert!(client.next().result.is_err() && region.is_valid());
+    }
+}

@@ -217,3 +217,24 @@ fn events_end_with_their_device() {
     let events = Endpoint::default().pd.device().events();
     assert!(matches!(finish(events.next()), Some(Event::QpFailed { .. })) && finish(events.next()).is_none());
 }
+
+#[test]
+fn a_shared_receive_queue_resizes_down_to_what_it_holds() {
+    let srq = Endpoint::default().pd.create_srq(1).unwrap();
+    let post = || srq.post_recv(RecvRequest::new(0, vec![0; 8])).is_ok();
+    assert!(post() && !post());
+    srq.resize(3).unwrap();
+    assert!(post() && srq.resize(1).is_err() && srq.depth() == 3);
+    srq.resize(2).unwrap();
+    assert!(!post());
+}
+
+#[test]
+fn completions_carry_a_time_once_their_queue_has_a_clock() {
+    let (client, server) = Endpoint::pair();
+    let region = server.region(8);
+    let write = || client.run(SendRequest::write(0, vec![1], region.remote())).timestamp;
+    assert_eq!(write(), 0);
+    client.cq.set_clock(|| 42);
+    assert_eq!(write(), 42);
+}
