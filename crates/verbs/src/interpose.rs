@@ -28,22 +28,44 @@ struct Hook {
     real: AtomicPtr<c_void>,
 }
 
+impl Hook {
+    fn real(&self) -> *mut c_void {
+        if self.real.load(Relaxed).is_null() {
+            self.real.store(find(self.name), Relaxed);
+        }
+        self.real.load(Relaxed)
+    }
+}
+
 macro_rules! hooks {
     ($change:ident, $argument:literal: $($name:ident)*) => {$(
-        #[unsafe(naked)]
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name() {
+        const _: () = {
             static HOOK: Hook = Hook {
                 name: concat!(stringify!($name), "\0"),
                 argument: $argument,
                 change: $change,
                 real: AtomicPtr::new(ptr::null_mut()),
             };
-            #[cfg(target_arch = "x86_64")]
-            naked_asm!("lea r11, [rip + {}]", "jmp {}", sym HOOK, sym enter);
-            #[cfg(target_arch = "aarch64")]
-            naked_asm!("adrp x9, {0}", "add x9, x9, :lo12:{0}", "b {1}", sym HOOK, sym enter);
-        }
+
+            #[unsafe(naked)]
+            #[unsafe(no_mangle)]
+            unsafe extern "C" fn $name() {
+                #[cfg(target_arch = "x86_64")]
+                naked_asm!("lea r11, [rip + {}]", "jmp {}", sym HOOK, sym enter);
+                #[cfg(target_arch = "aarch64")]
+                naked_asm!("adrp x9, {0}", "add x9, x9, :lo12:{0}", "b {1}", sym HOOK, sym enter);
+            }
+
+            // Finding the real function takes the loader's lock and clears `dlerror`, so it is best done at load.
+            extern "C" fn at_load() {
+                HOOK.real();
+            }
+
+            // SAFETY: the section holds pointers to C functions that return nothing, and this is one.
+            #[unsafe(link_section = ".init_array")]
+            #[used]
+            static CONSTRUCTOR: extern "C" fn() = at_load;
+        };
     )*};
 }
 
@@ -90,10 +112,7 @@ unsafe extern "C" fn prepare(arguments: &mut [*const c_char; 6], hook: &Hook) ->
         // SAFETY: the caller's promise.
         *path = (hook.change)(unsafe { CStr::from_ptr(*path) }.to_bytes()).unwrap_or(*path);
     }
-    if hook.real.load(Relaxed).is_null() {
-        hook.real.store(find(hook.name), Relaxed);
-    }
-    hook.real.load(Relaxed)
+    hook.real()
 }
 
 /// The next definition of a function, in the order in which the loader searches.
@@ -112,7 +131,12 @@ fn find(name: &str) -> *mut c_void {
             _ => libc::dlsym(libc::RTLD_NEXT, name.as_ptr().cast()),
         }
     };
-    if found.is_null() { missing as *mut c_void } else { found }
+    if !found.is_null() {
+        return found;
+    }
+    // SAFETY: it only clears the error, which is not the program's.
+    unsafe { libc::dlerror() };
+    missing as *mut c_void
 }
 
 /// The loader knows the preloaded libraries by their sonames. Any other name would load the system's beside them.

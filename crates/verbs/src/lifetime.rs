@@ -3,13 +3,15 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
-use std::{fs, future, thread};
+use std::{fs, future, io, mem, thread};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::Notify;
 
-use crate::ffi::guard;
+use crate::ffi::{Errno, guard};
 use crate::fork::{self, PerProcess};
 
 /// No event says that a process's threads have ended. Once the first has, the others are counted this often.
@@ -21,6 +23,17 @@ const MOST_DESCRIPTORS: u64 = 1 << 20;
 static FIRST_THREAD: OnceLock<libc::pthread_key_t> = OnceLock::new();
 static FIRST_THREAD_ENDED: PerProcess<Notify> = PerProcess::new();
 
+static LISTENERS: AtomicUsize = AtomicUsize::new(0);
+/// The process forked while it was listening, and has not used the device since.
+static LOOKS_LIKE_DAEMON: AtomicBool = AtomicBool::new(false);
+const NO_DAEMON: &[u8] =
+    b"iwarp: a listener does not survive fork or daemon: go into the background before rdma_listen\n";
+
+// SAFETY: the section holds pointers to C functions that return nothing, and this is one.
+#[unsafe(link_section = ".fini_array")]
+#[used]
+static DESTRUCTOR: extern "C" fn() = warn_if_daemon;
+
 // SAFETY: the section holds pointers to C functions that return nothing, and this is one.
 #[unsafe(link_section = ".init_array")]
 #[used]
@@ -30,7 +43,7 @@ extern "C" fn on_load() {
     let mut key = 0;
     // SAFETY: both calls only store functions, which last, since this library is never unloaded.
     unsafe {
-        libc::pthread_atfork(None, None, Some(in_child));
+        libc::pthread_atfork(None, Some(in_parent), Some(in_child));
         if libc::pthread_key_create(&mut key, Some(on_end_of_first_thread)) == 0 {
             FIRST_THREAD.get_or_init(|| key);
         }
@@ -38,7 +51,13 @@ extern "C" fn on_load() {
     mark_first_thread();
 }
 
+extern "C" fn in_parent() {
+    LOOKS_LIKE_DAEMON.store(LISTENERS.load(Relaxed) > 0, Relaxed);
+}
+
 extern "C" fn in_child() {
+    LISTENERS.store(0, Relaxed);
+    LOOKS_LIKE_DAEMON.store(false, Relaxed);
     fork::note_fork();
     mark_first_thread();
 }
@@ -84,10 +103,54 @@ pub(crate) fn raise_descriptor_limit() {
         setrlimit(Resource::Nofile, Rlimit { current: limit.current.map(|soft| soft.max(most)), ..limit });
 }
 
+/// Counts a listener for as long as it lives.
+pub(crate) struct Listening(());
+
+impl Listening {
+    pub(crate) fn new() -> Self {
+        LISTENERS.fetch_add(1, Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        LISTENERS.fetch_sub(1, Relaxed);
+        note_use();
+    }
+}
+
+/// A process that goes on using the device after a fork has not left its work to the child.
+pub(crate) fn note_use() {
+    LOOKS_LIKE_DAEMON.store(false, Relaxed);
+}
+
+/// The child would wait for connections in silence, and may have closed its standard error. So the parent speaks.
+extern "C" fn warn_if_daemon() {
+    if LOOKS_LIKE_DAEMON.swap(false, Relaxed) {
+        let _ = rustix::io::write(io::stderr(), NO_DAEMON);
+    }
+}
+
+/// Stands in for the C library's `daemon`, whose parent exits without passing through this library.
+#[unsafe(no_mangle)]
+extern "C" fn daemon(keep_folder: c_int, keep_streams: c_int) -> c_int {
+    if LISTENERS.load(Relaxed) > 0 {
+        let _ = rustix::io::write(io::stderr(), NO_DAEMON);
+        Errno(libc::EBUSY).set();
+        return -1;
+    }
+    // SAFETY: the next `daemon` is the C library's, which has this type.
+    let real: Option<extern "C" fn(c_int, c_int) -> c_int> =
+        unsafe { mem::transmute(libc::dlsym(libc::RTLD_NEXT, c"daemon".as_ptr())) };
+    real.map_or(-1, |real| real(keep_folder, keep_streams))
+}
+
 /// Stands in for the C library's `_exit`, which runs no destructors. An adapter has delivered a Send by the time
 /// that it completes, so programs exit at once; here TCP may still hold it.
 #[unsafe(no_mangle)]
 extern "C" fn _exit(status: c_int) -> ! {
+    warn_if_daemon();
     rnic_sim::linger_before_exit();
     loop {
         // SAFETY: the call takes one number, and ends the process.

@@ -56,6 +56,7 @@ pub(crate) struct Registered {
 /// Nothing starts until it is needed, and a forked child, which has none of our threads, starts afresh.
 pub(crate) fn process() -> Result<&'static Process> {
     static CURRENT: PerProcess<&'static Process> = PerProcess::new();
+    lifetime::note_use();
     CURRENT.get_or_try_make(start).copied()
 }
 

@@ -171,6 +171,32 @@ CASE(a_child_is_told_off_its_parents_connection_and_cannot_harm_it, OURS)
 	CHECK(!post(&client, IBV_WR_RDMA_READ, IBV_SEND_SIGNALED, span(&client, 8)) && completion(client.cq).status == IBV_WC_SUCCESS);
 }
 
+/* With a kernel driver, the child would inherit the listener. */
+CASE(a_server_is_told_to_go_into_the_background_before_it_listens, OURS)
+{
+	pid_t server = fork();
+	if (server == 0) {
+		CHECK(ibv_alloc_pd(open_device()));
+		begin();
+		REFUSED(daemon(1, 1), EBUSY);
+		_exit(fork() < 0);
+	}
+	EQUAL(status_of(server), 0);
+	EQUAL(said("before rdma_listen"), 2);
+}
+
+CASE(a_server_in_the_background_can_listen, BOTH)
+{
+	int done[2];
+	CHECK(!pipe(done));
+	if (fork() == 0) {
+		CHECK(ibv_alloc_pd(open_device()) && !daemon(1, 1));
+		connected();
+		_exit(write(done[1], "", 1) != 1);
+	}
+	CHECK(readable(done[0], PATIENCE_MS) && !said("iwarp"));
+}
+
 CASE(an_empty_poll_does_not_ask_for_the_process_id, BOTH)
 {
 	struct ibv_wc wc;

@@ -79,7 +79,7 @@ impl Request {
             unsafe { domain.pd()?.register_raw(start, length, mapping::guarded(options(access, iova))) }?;
         let (key, context) = (region.stag().0, domain.context.face());
         let face = ibv_mr { context, pd: pd.face(), addr, length, handle: key, lkey: key, rkey: key };
-        Ok((face, Registered::new(domain, Region { region, access })))
+        Ok((face, Registered::new(domain, Region { region, access })?))
     }
 
     /// # Safety

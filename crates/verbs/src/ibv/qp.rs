@@ -98,7 +98,7 @@ pub(crate) unsafe fn create(pd: Handle<Pd>, attr: &mut ibv_qp_init_attr) -> Resu
         original: qp,
         replacement: OnceLock::new(),
         recipe: builder.number(id),
-        keys: domain.keys.clone(),
+        keys: domain.keys()?,
         cap,
         known_inline: known_inline.into(),
         signals_all: attr.sq_sig_all != 0,

@@ -17,7 +17,7 @@ pub(crate) fn create(pd: Handle<Pd>, srq_context: Opaque, attr: ibv_srq_attr) ->
     let registration = Registration::new(domain.context.get()?, srq.id() as u32);
     let state = SrqState {
         srq,
-        keys: domain.keys.clone(),
+        keys: domain.keys()?,
         attr,
         registration,
         users: Users::default(),

@@ -18,8 +18,8 @@ pub(crate) type Mw = Object<ibv_mw, (MemoryWindow, Users)>;
 
 pub(crate) struct PdState {
     pub(crate) context: ContextHandle,
-    pd: PerProcess<ProtectionDomain>,
-    pub(crate) keys: Keys,
+    /// A forked child gets a new domain behind the same handle, on its own device.
+    contents: PerProcess<(ProtectionDomain, Keys)>,
     pub(crate) users: Users,
     _context: Users,
 }
@@ -27,19 +27,25 @@ pub(crate) struct PdState {
 impl PdState {
     pub(crate) fn new(context: ContextHandle) -> Result<Self> {
         let _context = context.get()?.inner.users.clone();
-        let state =
-            Self { context, pd: PerProcess::new(), keys: Keys::default(), users: Users::default(), _context };
+        let state = Self { context, contents: PerProcess::new(), users: Users::default(), _context };
         state.pd()?;
         Ok(state)
     }
 
-    /// A forked child gets a new domain behind the same handle, on its own device.
     pub(crate) fn pd(&self) -> Result<&ProtectionDomain> {
-        self.pd.get_or_try_make(|| {
+        self.contents().map(|(pd, _)| pd)
+    }
+
+    pub(crate) fn keys(&self) -> Result<Keys> {
+        self.contents().map(|(_, keys)| keys.clone())
+    }
+
+    fn contents(&self) -> Result<&(ProtectionDomain, Keys)> {
+        self.contents.get_or_try_make(|| {
             if self.users.count() > 0 {
                 hint("a forked child has none of its parent's regions and queues: it must make its own");
             }
-            Ok(process()?.device.create_pd())
+            Ok((process()?.device.create_pd(), Keys::default()))
         })
     }
 }
@@ -52,10 +58,10 @@ pub(crate) struct Registered {
 }
 
 impl Registered {
-    pub(crate) fn new(domain: &PdState, region: Region) -> Self {
-        let region = Arc::new(region);
-        lock(&domain.keys.0).insert(region.region.stag().0, region.clone());
-        Self { region, keys: domain.keys.clone(), _pd: domain.users.clone() }
+    pub(crate) fn new(domain: &PdState, region: Region) -> Result<Self> {
+        let (region, keys) = (Arc::new(region), domain.keys()?);
+        lock(&keys.0).insert(region.region.stag().0, region.clone());
+        Ok(Self { region, keys, _pd: domain.users.clone() })
     }
 }
 
