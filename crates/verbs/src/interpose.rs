@@ -7,11 +7,11 @@
 
 use std::arch::naked_asm;
 use std::cell::Cell;
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
-use std::{io, ptr};
+use std::{io, mem, ptr};
 
 use crate::ffi::{Errno, guard, hint};
 use crate::sysfs;
@@ -75,9 +75,29 @@ hooks!(device_file, 0:
     stat stat64 lstat lstat64 readlink __readlink_chk realpath __realpath_chk canonicalize_file_name
     getxattr lgetxattr listxattr llistxattr);
 hooks!(device_file, 1:
-    openat openat64 __openat_2 __openat64_2 faccessat fstatat fstatat64 statx readlinkat
+    openat openat64 __openat_2 __openat64_2 faccessat fstatat fstatat64 readlinkat
     __xstat __xstat64 __lxstat __lxstat64);
 hooks!(device_file, 2: __fxstatat __fxstatat64);
+
+/// The standard library refers to this one weakly, which clashes with a definition in assembly under link-time optimization.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn statx(
+    folder: c_int,
+    path: *const c_char,
+    flags: c_int,
+    mask: u32,
+    out: *mut c_void,
+) -> c_int {
+    static HOOK: Hook =
+        Hook { name: "statx\0", argument: 0, change: device_file, real: AtomicPtr::new(ptr::null_mut()) };
+    type Statx = unsafe extern "C" fn(c_int, *const c_char, c_int, u32, *mut c_void) -> c_int;
+    let mut arguments = [path; 6];
+    // SAFETY: the arguments are the caller's own, and the real function has this type.
+    unsafe {
+        let real = mem::transmute::<*mut c_void, Statx>(prepare(&mut arguments, &HOOK));
+        real(folder, arguments[0], flags, mask, out)
+    }
+}
 
 /// Saves the registers that hold integer arguments, shows them and the hook in a scratch register to [`prepare`], restores
 /// them, and jumps to the function that it returned. None of the hooked functions takes a floating-point argument.
