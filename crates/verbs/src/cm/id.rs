@@ -16,6 +16,7 @@ use crate::ffi::{Handle, Object, Result, lock, refuse_inherited};
 use crate::fork::{self, PerProcess};
 use crate::ibv::{context, memory};
 use crate::identity::GID;
+use crate::lifetime::Listening;
 use crate::objects::memory::Pd;
 use crate::objects::qp::Qp;
 use crate::objects::users::Users;
@@ -61,7 +62,7 @@ pub(super) struct Life {
     /// The source address was found from the route, and the program did not name it.
     pub(super) is_source_implied: bool,
     pub(super) destination: Option<SocketAddr>,
-    pub(super) listener: Option<Arc<Listener>>,
+    pub(super) listener: Option<(Arc<Listener>, Listening)>,
     pub(super) request: Option<ConnectRequest>,
     /// The connection, until this side disconnects.
     pub(super) connection: Option<Weak<QueuePair>>,

@@ -9,6 +9,7 @@ use super::lifetime::destroy_id;
 use super::options::MAX_RETRIES;
 use crate::abi::*;
 use crate::ffi::{Convention, Handle, INVALID, Out, Result, Status, guard, put, require};
+use crate::lifetime::Listening;
 use crate::objects::memory::Pd;
 use crate::process::process;
 use crate::strict::{self, Rule};
@@ -37,7 +38,7 @@ impl Id {
             }
         });
         life.enter(Stage::Listening);
-        (life.listener, life.task) = (Some(listener), Some(task.abort_handle()));
+        (life.listener, life.task) = (Some((listener, Listening::new())), Some(task.abort_handle()));
         Ok(())
     }
 
