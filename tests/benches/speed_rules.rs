@@ -24,17 +24,16 @@ enum Work {
     /// Sends of this length, back and forth.
     PingPong(usize, Waiting),
     /// Writes of this length, this many at a time, to a target that polls.
-    Writes { len: usize, depth: usize, crc: bool },
+    Writes { len: usize, depth: usize },
 }
 
-const ROWS: [(SpeedRule, Work); 7] = [
+const ROWS: [(SpeedRule, Work); 6] = [
     (SpeedRule::StandBy, Work::PingPong(64, Waiting::Polling)),
     (SpeedRule::HotQueuePair, Work::PingPong(64, Waiting::Polling)),
     (SpeedRule::DirectWatch, Work::PingPong(64, Waiting::Awaiting)),
-    (SpeedRule::DeferredBursts, Work::Writes { len: 64, depth: 128, crc: true }),
-    (SpeedRule::LongTurns, Work::Writes { len: 1 << 20, depth: 16, crc: true }),
+    (SpeedRule::DeferredBursts, Work::Writes { len: 64, depth: 128 }),
+    (SpeedRule::LongTurns, Work::Writes { len: 1 << 20, depth: 16 }),
     (SpeedRule::SteadyMss, Work::PingPong(4096, Waiting::Polling)),
-    (SpeedRule::PromptAcks, Work::Writes { len: 1 << 20, depth: 16, crc: false }),
 ];
 
 struct End {
@@ -105,12 +104,11 @@ fn run<T: Send + 'static>(task: impl Future<Output = T> + Send + 'static) -> T {
 }
 
 fn rate(off: Option<SpeedRule>, work: Work) -> f64 {
-    let options = move || defaults().crc(!matches!(work, Work::Writes { crc: false, .. }));
     let (announce, announced) = mpsc::channel();
     let server = std::thread::spawn(move || {
         run(async move {
             let server = End::new(off, work);
-            let listener = server.endpoint.listen(&options());
+            let listener = server.endpoint.listen(&defaults());
             announce.send((listener.local_addr(), server.region.remote())).unwrap();
             listener.next().await.unwrap().accept(&server.endpoint.qp).unwrap();
             while server.next().await.result.is_ok() {
@@ -122,7 +120,7 @@ fn rate(off: Option<SpeedRule>, work: Work) -> f64 {
     let (address, target) = announced.recv().unwrap();
     let rate = run(async move {
         let client = End::new(off, work);
-        client.endpoint.qp.connect(address, &options()).await.unwrap();
+        client.endpoint.qp.connect(address, &defaults()).await.unwrap();
         client.drive(work, target).await
     });
     server.join().unwrap();

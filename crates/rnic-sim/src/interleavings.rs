@@ -44,7 +44,7 @@ fn every_waiter_is_woken_and_every_completion_taken_once() {
             });
             for id in 0..2 {
                 let completion = Completion::new(RecvRequest::new(id, Buffer::empty()).0, 0);
-                cq.push(completion, &Default::default(), &mut Afterwards::default());
+                cq.push(completion, 0, &Default::default(), &mut Afterwards::default());
             }
             assert!(matches!(waiters.map(join), [0, 1] | [1, 0]));
         });

@@ -167,13 +167,6 @@ fn await_a_message(client: &Endpoint, server: &Endpoint) {
     drop(server.cq.notified(Notify::Any));
 }
 
-/// The server's task takes 4 MiB in.
-fn take_bulk(client: &Endpoint, server: &Endpoint) {
-    let region = server.region(4 << 20);
-    client.run(SendRequest::write(0, vec![0; 4 << 20], region.remote()));
-    client.round_trip();
-}
-
 /// The server sends many messages with nothing in between.
 fn send_many(client: &Endpoint, server: &Endpoint) {
     let region = client.region(1);
@@ -191,14 +184,13 @@ fn send_pages(client: &Endpoint, server: &Endpoint) {
 
 #[test]
 fn each_rule_applies_to_the_work_that_it_is_for_unless_it_is_switched_off() {
-    let rules: [(SpeedRule, Settings, Work); 7] = [
+    let rules: [(SpeedRule, Settings, Work); 6] = [
         (SpeedRule::StandBy, Device::builder, poll_for_a_message),
         (SpeedRule::HotQueuePair, Device::builder, poll_for_a_message),
         (SpeedRule::DirectWatch, Device::builder, await_a_message),
         (SpeedRule::DeferredBursts, timeless, send_many),
         (SpeedRule::LongTurns, Device::builder, send_many),
         (SpeedRule::SteadyMss, Device::builder, send_pages),
-        (SpeedRule::PromptAcks, Device::builder, take_bulk),
     ];
     for (rule, device, work) in rules {
         let ((client, server), start, mut rounds) = (pair(Device::builder(), device()), Instant::now(), 0);

@@ -265,14 +265,14 @@ impl CompletionQueue {
     #[inline(always)]
     pub(crate) fn push(
         &self,
-        mut completion: Completion,
+        completion: Completion,
+        sends_ended: u32,
         slots: &Slots,
         afterwards: &mut Afterwards,
     ) -> bool {
-        if let Some(clock) = self.0.clock.get() {
-            completion.timestamp = clock();
-        }
-        let room = self.0.ring.push(completion, slots, afterwards);
+        let timestamp = self.0.clock.get().map_or(0, |clock| clock());
+        let stamp = |entry: &mut Completion| (entry.timestamp, entry.sends_ended) = (timestamp, sends_ended);
+        let room = self.0.ring.push(completion, stamp, slots, afterwards);
         if room == Room::JustOverrun {
             self.0.device.0.events.raise(&Event::CqOverrun { cq: self.0.id }, afterwards);
         }

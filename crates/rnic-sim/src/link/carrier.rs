@@ -168,10 +168,6 @@ impl Link {
         self.ends_segments = true;
     }
 
-    pub(crate) fn ack_promptly(&self) {
-        sys::socket::ack_promptly(self.as_fd());
-    }
-
     /// Has the current tokio runtime watch for input, or stop doing so.
     pub(crate) fn follow(&mut self, on: bool) {
         if on != self.followed.is_some() {

@@ -2,7 +2,6 @@
 
 pub(crate) mod burst;
 pub(crate) mod duty;
-pub(crate) mod flow;
 pub(crate) mod hot;
 pub(crate) mod mss;
 pub(crate) mod rules;

@@ -24,11 +24,9 @@ pub enum SpeedRule {
     LongTurns,
     /// A connection's MSS was found steady, so that TCP is asked for it less often.
     SteadyMss,
-    /// A one-way flow stopped delaying its ACKs.
-    PromptAcks,
 }
 
-const RULES: usize = SpeedRule::PromptAcks as usize + 1;
+const RULES: usize = SpeedRule::SteadyMss as usize + 1;
 
 /// One device's switches, counters and clock.
 #[derive(Debug)]

@@ -7,16 +7,18 @@ use iwarp_rdmap::Stream;
 use super::host::Host;
 use super::liveness::Liveness;
 use super::per_thread;
-use super::port::{Port, Tuner};
+use super::port::Port;
 use super::status::QpCounters;
 use crate::link::carrier::Link;
 use crate::policy::burst::{Burst, UNDELAYED_POSTS, Verdict};
-use crate::policy::flow::BULK_BYTES;
 use crate::policy::hot::Watcher;
+use crate::policy::mss::MssCache;
 use crate::sys::epoll::Readiness;
 use crate::types::error::{Error, Stage};
 use crate::work::Work;
 
+/// A read of this many bytes or more is a bulk read.
+const BULK_BYTES: usize = 16 * 1024;
 /// A stream that holds more spare memory than this gives it back after an idle period.
 const SPARE_BYTES: usize = 4096;
 const IDLE_PERIOD: Duration = Duration::from_secs(1);
@@ -30,7 +32,7 @@ pub(crate) struct Connection {
     /// The stream has been told that the peer has hung up, which epoll would go on reporting.
     pub(super) has_hung_up: bool,
     pub(super) burst: Burst,
-    tuner: Tuner,
+    mss: MssCache,
     liveness: Liveness,
     /// When to see whether the stream has been idle, and its byte count at the last look.
     idle_check: Option<(Instant, u64)>,
@@ -47,7 +49,7 @@ impl Connection {
             watcher: Watcher::Epoll,
             has_hung_up: false,
             burst: Burst::default(),
-            tuner: Tuner::default(),
+            mss: MssCache::default(),
             liveness: Liveness::new(peer_timeout),
             idle_check: None,
             lost_bytes: 0,
@@ -58,7 +60,7 @@ impl Connection {
     #[inline]
     pub(super) fn receive(&mut self, host: &mut Host<'_>) -> bool {
         let before = self.stream.counters().1.bytes;
-        let mut port = Port { link: &mut self.link, tuner: &mut self.tuner, policy: host.policy() };
+        let mut port = Port { link: &mut self.link, mss: &mut self.mss, policy: host.policy() };
         let bytes = per_thread::with(|local| {
             self.stream.receive(host, &mut port, &mut local.scratch).then(|| {
                 let bytes = self.stream.counters().1.bytes - before;
@@ -80,7 +82,7 @@ impl Connection {
         if !self.stream.wants_write() {
             return;
         }
-        let mut port = Port { link: &mut self.link, tuner: &mut self.tuner, policy: host.policy() };
+        let mut port = Port { link: &mut self.link, mss: &mut self.mss, policy: host.policy() };
         per_thread::with(|local| {
             let budget = local.streak.next_budget(port.policy, host.parts.id, self.stream.is_blocked());
             self.stream.transmit(host, &mut port, &mut local.scratch, budget);

@@ -44,7 +44,7 @@ impl QueuePair {
     /// the next poll, or a few milliseconds at most, and then share a system call.
     #[inline]
     pub fn post_send(&self, request: SendRequest) -> Result<(), Refused<SendRequest>> {
-        self.0.post_send(request)
+        self.0.post_send(request, false)
     }
 
     /// Posts requests in order, and sends them together. At the first refusal it stops, and returns that
@@ -53,7 +53,7 @@ impl QueuePair {
         &self,
         list: impl IntoIterator<Item = SendRequest>,
     ) -> Result<(), Refused<Vec<SendRequest>>> {
-        let outcome = post_each(list, |request| self.0.queue_send(request));
+        let outcome = post_each(list, |request| self.0.post_send(request, true));
         self.0.send_posted();
         outcome
     }

@@ -89,9 +89,8 @@ impl<'a> Host<'a> {
     }
 
     #[inline(always)]
-    fn complete(&mut self, cq: &CompletionQueue, slots: &Slots, mut completion: Completion) {
-        completion.sends_ended = self.queues.sends_ended;
-        self.queues.has_overrun |= !cq.push(completion, slots, self.afterwards);
+    fn complete(&mut self, cq: &CompletionQueue, slots: &Slots, completion: Completion) {
+        self.queues.has_overrun |= !cq.push(completion, self.queues.sends_ended, slots, self.afterwards);
     }
 
     #[cold]
@@ -184,21 +183,20 @@ impl iwarp_rdmap::Host for Host<'_> {
     }
 
     #[inline]
-    fn send_done(&mut self, mut work: Work, outcome: Result<Option<u64>, Unfinished>) {
+    fn send_done(&mut self, work: Work, outcome: Result<Option<u64>, Unfinished>) {
         let (cq, slots) = (&self.parts.config.send_cq, &self.parts.send_slots);
         self.queues.sends_ended = self.queues.sends_ended.wrapping_add(1);
         let original = match outcome {
             Ok(original) => original,
             Err(why) => return self.complete_with_error(work, why, cq, slots),
         };
-        if work.kind == CompletionKind::Read && !self.invalidate_locally(&work) {
-            work.invalidates = None;
-        }
+        let invalidated =
+            work.invalidates.filter(|_| work.kind != CompletionKind::Read || self.invalidate_locally(&work));
         if !work.signaled {
             work.buffer.retire(self.afterwards);
             return slots.free(1, self.afterwards);
         }
-        let (len, invalidated) = (work.buffer.len(), work.invalidates);
+        let len = work.buffer.len();
         self.complete(cq, slots, Completion { original, invalidated, ..Completion::new(work, len) });
     }
 

@@ -1,24 +1,16 @@
-//! A link as a stream sees it, with the speed rules that tune TCP applied.
+//! A link as a stream sees it.
 
 use std::io::{self, IoSlice, IoSliceMut};
 
 use iwarp_rdmap::{Span, SpanMut, Transport};
 
 use crate::link::carrier::Link;
-use crate::policy::flow::{BULK_BYTES, Inflow};
 use crate::policy::mss::MssCache;
 use crate::policy::rules::Policy;
 
-/// What those rules remember of a link.
-#[derive(Default)]
-pub(super) struct Tuner {
-    inflow: Inflow,
-    mss: MssCache,
-}
-
 pub(super) struct Port<'a> {
     pub(super) link: &'a mut Link,
-    pub(super) tuner: &'a mut Tuner,
+    pub(super) mss: &'a mut MssCache,
     pub(super) policy: &'a Policy,
 }
 
@@ -27,16 +19,12 @@ pub(super) struct Port<'a> {
 impl Transport for Port<'_> {
     #[inline(always)]
     fn read_spans(&mut self, into: &mut [SpanMut<'_>]) -> io::Result<usize> {
-        let len = self.link.read(into)?;
-        if len >= BULK_BYTES && self.tuner.inflow.read_bulk(self.policy) {
-            self.link.ack_promptly();
-        }
-        Ok(len)
+        self.link.read(into)
     }
 
     #[inline(always)]
     fn write_spans(&mut self, from: &[Span<'_>]) -> io::Result<usize> {
-        self.link.write(from).inspect(|_| self.tuner.inflow.wrote())
+        self.link.write(from)
     }
 
     fn shutdown(&mut self) {
@@ -44,7 +32,7 @@ impl Transport for Port<'_> {
     }
 
     fn mss(&mut self) -> usize {
-        self.tuner.mss.get(self.policy, || self.link.mss())
+        self.mss.get(self.policy, || self.link.mss())
     }
 
     // The trait requires the slice forms, but a stream calls only the span forms.

@@ -10,26 +10,38 @@ use crate::types::error::{Error, Refused};
 use crate::work::{RecvRequest, SendRequest};
 
 impl Engine {
+    /// Posts a request. If it `is_in_list`, call [`send_posted`](Self::send_posted) after the list's last.
+    // A request is large, and handing it to a helper would copy it, which costs 5% of the rate of small messages.
     #[inline]
-    pub(super) fn post_send(&self, request: SendRequest) -> Result<(), Refused<SendRequest>> {
+    pub(super) fn post_send(
+        &self,
+        mut request: SendRequest,
+        is_in_list: bool,
+    ) -> Result<(), Refused<SendRequest>> {
+        let Parts { id, config, send_slots, reactor, .. } = &self.parts;
         let len = if request.awaits_response() { 0 } else { request.work.buffer.len() };
+        request.work.qp = *id;
         let mut locked = self.lock();
-        self.admit_send(&mut locked, request)?;
-        let book_flush = || self.this.upgrade().is_some_and(|this| self.parts.reactor.defer(this));
+        if let Err(error) =
+            self.check_send(&locked, &request).and_then(|()| send_slots.claim(config.send_depth))
+        {
+            return Err(Refused { error, request });
+        }
+        let book_flush = || self.this.upgrade().is_some_and(|this| reactor.defer(this));
         let was_tried = match locked.split() {
-            (Some(connection), mut host) => connection.send_or_hold(&mut host, len, book_flush),
-            (None, _) => false,
+            (Some(connection), mut host) => {
+                connection.stream.post(&mut host, request.operation, request.fence, request.work);
+                !is_in_list && connection.send_or_hold(&mut host, len, book_flush)
+            }
+            (None, mut host) => {
+                host.send_done(request.work, Err(Unfinished::Flushed));
+                false
+            }
         };
         if was_tried {
             locked.settle();
         }
         Ok(())
-    }
-
-    /// Posts without sending. Call [`send_posted`](Self::send_posted) afterwards.
-    #[inline]
-    pub(super) fn queue_send(&self, request: SendRequest) -> Result<(), Refused<SendRequest>> {
-        self.admit_send(&mut self.lock(), request)
     }
 
     pub(super) fn send_posted(&self) {
@@ -83,27 +95,6 @@ impl Engine {
             }
             _ => Ok(()),
         }
-    }
-
-    #[inline(always)]
-    fn admit_send(
-        &self,
-        locked: &mut Locked<'_>,
-        mut request: SendRequest,
-    ) -> Result<(), Refused<SendRequest>> {
-        let Parts { id, config, send_slots, .. } = &self.parts;
-        let admitted = self.check_send(locked, &request).and_then(|()| send_slots.claim(config.send_depth));
-        if let Err(error) = admitted {
-            return Err(Refused { error, request });
-        }
-        request.work.qp = *id;
-        match locked.split() {
-            (Some(connection), mut host) => {
-                connection.stream.post(&mut host, request.operation, request.fence, request.work)
-            }
-            (None, mut host) => host.send_done(request.work, Err(Unfinished::Flushed)),
-        }
-        Ok(())
     }
 
     #[inline(always)]

@@ -76,9 +76,16 @@ impl Ring {
         fits
     }
 
-    /// Adds an entry even if there is no room, since its buffer must get back to its owner.
+    /// Adds an entry even if there is no room, since its buffer must get back to its owner. `stamp` changes the
+    /// entry where it lies, which saves copying it once more.
     #[inline(always)]
-    pub(crate) fn push(&self, completion: Completion, slots: &Slots, afterwards: &mut Afterwards) -> Room {
+    pub(crate) fn push(
+        &self,
+        completion: Completion,
+        stamp: impl Fn(&mut Completion),
+        slots: &Slots,
+        afterwards: &mut Afterwards,
+    ) -> Room {
         let failed = completion.result.is_err();
         let urgency = if completion.solicited || failed { Urgency::Urgent } else { Urgency::Normal };
         let mut state = self.state.lock();
@@ -90,6 +97,7 @@ impl Ring {
         };
         state.failures += usize::from(failed);
         state.entries.push_back(completion);
+        state.entries.back_mut().into_iter().for_each(stamp);
         self.has_completions.store(true, Relaxed);
         match state.runs.back_mut() {
             Some((last, run)) if last.is(slots) => *run += 1,

@@ -113,11 +113,6 @@ pub(crate) fn set_user_timeout(socket: BorrowedFd<'_>, timeout: Duration) -> io:
     SockRef::from(&socket).set_tcp_user_timeout(Some(timeout))
 }
 
-/// Stops TCP from holding ACKs back for a reply to carry.
-pub(crate) fn ack_promptly(socket: BorrowedFd<'_>) {
-    let _ = SockRef::from(&socket).set_tcp_quickack(true);
-}
-
 /// Has ICMP errors fail reads of a UDP socket that is not connected, as they do for one that is.
 pub(crate) fn report_icmp_errors(socket: impl AsFd) {
     set_option(socket.as_fd(), libc::SOL_IP, libc::IP_RECVERR, 1);

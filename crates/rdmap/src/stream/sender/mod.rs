@@ -363,10 +363,13 @@ impl Sender {
         if len == 0 || self.needs_mss(len) {
             return false;
         }
-        let frame = |mut piece: Span<'_>| {
-            piece.split_off(len).map(|payload| self.encoder.encode_span(&header.encode(), payload, batch))
-        };
-        let framed = buffer.lend(0, frame) == Ok(Some(()));
+        let framed = buffer.lend(
+            0,
+            #[inline(always)]
+            |mut piece: Span<'_>| {
+                piece.split_off(len).map(|payload| self.encoder.encode_span(&header.encode(), payload, batch))
+            },
+        ) == Ok(Some(()));
         self.counters.fpdus += u64::from(framed);
         framed
     }
