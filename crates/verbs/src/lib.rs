@@ -23,7 +23,6 @@ mod mappings;
 mod objects;
 mod ports;
 mod process;
-#[allow(dead_code, reason = "the calls into it follow")]
 mod strict;
 mod sysfs;
 mod unsupported;

@@ -1,4 +1,4 @@
-//! Holds the manual's table of the rules of `iwarp run --strict` to the verbs library's source.
+//! Holds the manual's table of the rules of `iwarp run --strict`, and their tests, to the verbs library's source.
 
 use std::fs;
 use std::path::Path;
@@ -29,4 +29,14 @@ fn the_manual_lists_every_rule_in_its_own_words() {
         assert!(rows.iter().any(|line| line.starts_with(&row)), "docs/verbs.md lacks the row\n{row}");
     }
     assert_eq!(rows.len(), rules.len(), "docs/verbs.md lists a rule that does not exist");
+}
+
+#[test]
+fn every_rule_has_a_case_among_the_contract_tests() {
+    let files = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("interop/contract")).unwrap();
+    let paths = files.map(|file| file.unwrap().path()).filter(|path| path.is_file());
+    let (cases, source) = (String::from_iter(paths.map(read)), read("../crates/verbs/src/strict/rules.rs"));
+    let names = rules(&source).into_iter().map(|(name, ..)| name);
+    let untested = Vec::from_iter(names.filter(|name| !cases.contains(&format!("[{name}]"))));
+    assert!(untested.is_empty(), "no case looks for the line of {untested:?}");
 }
