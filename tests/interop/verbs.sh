@@ -57,7 +57,8 @@ qperf_() {
   wait $!
   [ "$(grep -Ec '(bw|latency) += +[1-9]' client)" = 6 ]
   # qperf has no flow control for Sends.
-  BREAKS=no-receive no_false_warning
+  # Its server also destroys its event channel and never its listener.
+  BREAKS='no-receive|channel-in-use' no_false_warning
 }
 check "qperf -cm1" qperf_
 
