@@ -56,7 +56,7 @@ qperf_() {
   on ours "qperf 127.0.0.1 -lp $port -cm1 -t 1 rc_bw rc_bi_bw rc_lat rc_rdma_write_bw rc_rdma_read_bw rc_rdma_read_lat quit" | tee client
   wait $!
   [ "$(grep -Ec '(bw|latency) += +[1-9]' client)" = 6 ]
-  # qperf has no flow control for Sends, and its server destroys a channel under an identifier that it leaves behind.
+  # qperf has no flow control for Sends.
   # Its server also destroys its event channel and never its listener.
   BREAKS='no-receive|channel-in-use' no_false_warning
 }
