@@ -15,9 +15,9 @@
 	X(IGNORED_KEY, "ignored-key", "accepted", "an STag's low byte is not compared") \
 	X(SKIPPED_MSN, "skipped-msn", "accepted-msn", "the MSN after the next is delivered") \
 	X(UNCHECKED_EMPTY_CRC, "unchecked-empty-crc", "accepted-bad-crc", "no CRC check on an empty Write") \
-	X(ODD_OFFSET, "odd-offset", "corrupted-echo", "a segment at an odd offset lands one byte early") \
-	X(PAGE_BOUNDARY, "page-boundary", "corrupted-echo", "a short copy across a page has the wrong first part") \
-	X(ASSUMED_ORDER, "assumed-order", "corrupted-echo", "segments are placed in the order of arrival") \
+	X(ODD_OFFSET, "odd-offset", "corrupted", "a segment at an odd offset lands one byte early") \
+	X(PAGE_BOUNDARY, "page-boundary", "corrupted", "a short copy across a page has the wrong first part") \
+	X(ASSUMED_ORDER, "assumed-order", "corrupted", "segments are placed in the order of arrival") \
 	X(READ_FROM_START, "read-from-start", "corrupted-read", "a Read ignores its offset") \
 	X(EMPTY_STAG_ZERO, "empty-stag-zero", "refused-legal", "an empty operation on STag 0 is refused") \
 	X(EMPTY_SEND, "empty-send", "refused-legal", "an empty Send segment is refused") \
@@ -25,6 +25,8 @@
 	X(SWAPPED_DEPTHS, "swapped-depths", "malformed-ord-above-ird or refused-legal", "IRD and ORD are swapped") \
 	X(DROPPED_PEER_TO_PEER, "dropped-peer-to-peer", "malformed-peer-to-peer-echo", "the Reply drops flag A") \
 	X(WRONG_CODE, "wrong-code", "wrong-terminate-write", "a Write out of bounds is called an invalid STag") \
+	X(TALKS_AFTER_TERMINATE, "talks-after-terminate", "malformed-after-terminate", "it goes on after a Terminate for an STag") \
+	X(RESET_AFTER_TERMINATE, "reset-after-terminate", "no-close-after-terminate", "a reset follows its Terminate") \
 	X(SPLIT_LENGTH, "split-length", "silent-connection", "it hangs if TCP cuts the length field") \
 	X(ZERO_DEPTH, "zero-depth", "died-peer", "an IRD of 0 is divided by") \
 	X(READ_QUEUE_OVERFLOW, "read-queue-overflow", "died-peer", "one Read more than the IRD crashes it") \

@@ -399,7 +399,7 @@ static void run(struct connection *c)
 
 			if (result >= 0)
 				terminate(c, result, c->in + used + 2, length);
-			if (result != GO_ON)
+			if (result != GO_ON && !(has[TALKS_AFTER_TERMINATE] && result == BAD_STAG))
 				return;
 			c->awaits_send_rtr = 0;
 			used += fpdu_length(length);
@@ -480,7 +480,10 @@ void iwarp_serve(int socket)
 		run(c);
 	/* Closing over unread bytes would send a reset, which may overtake the Terminate. */
 	flush(c);
-	shutdown(socket, SHUT_WR);
+	if (has[RESET_AFTER_TERMINATE] && c->msn_out[2] > 1)
+		setsockopt(socket, SOL_SOCKET, SO_LINGER, &(struct linger){ .l_onoff = 1 }, sizeof(struct linger));
+	else
+		shutdown(socket, SHUT_WR);
 	drain(c);
 	free(c);
 }

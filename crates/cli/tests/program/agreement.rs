@@ -14,7 +14,7 @@ use iwarp_tests::scaled;
 use crate::flaws::{at, is};
 use crate::relay::Flaw::{self, Instead, Reply, Request, Sends, Takes};
 use crate::relay::{Ending, relay};
-use crate::{ping_server, planted};
+use crate::{agent, iwarp, ping_server, planted};
 
 /// A case of `check`, and the script that sends the same bad frame.
 const PAIRS: [(&str, &str); 19] = [
@@ -128,17 +128,136 @@ fn a_peer_that_chokes_or_stalls_gets_one_verdict() {
     thread::scope(|scope| rows.into_iter().for_each(|row| drop(scope.spawn(move || compare(row)))));
 }
 
-/// For each of the mocks that make a lawful choice. Unless `check` has found that it breaks a SHOULD, the
-/// fuzzer must find nothing at all.
-pub(crate) fn assert_fuzz_finds_no_more(address: SocketAddr, choice: Flaw, breaks_a_should: bool) {
-    // A peer that closes on an enhanced Request needs `--mpa-rev 1`.
-    let in_revision = |revision| {
-        let mut target = target(address, choice);
-        target.config.revision = revision;
-        Fuzzer::new(target)
+#[test]
+fn what_follows_a_terminate_gets_one_verdict() {
+    for (bug, id, level) in [
+        ("", "5040/5.4/nothing-after-terminate", None),
+        ("", "5040/6.2.1/graceful-after-terminate", None),
+        ("talks-after-terminate", "5040/5.4/nothing-after-terminate", Some(Must)),
+        ("reset-after-terminate", "5040/6.2.1/graceful-after-terminate", Some(Should)),
+    ] {
+        let server = planted::start(bug);
+        let Run { finding, transcript, .. } = fuzzed(server.address, Flaw::None, "frame write");
+        let levels = (checked(server.address, Flaw::None, id), finding.map(|finding| finding.level));
+        assert_eq!(levels, (level, level), "{bug}: {transcript:#?}");
+    }
+}
+
+/// Each flaw of a device under the agent, the case that fails for it, a script that shows it, and its finding.
+#[rustfmt::skip]
+const AGENT_FLAWS: [(Flaw, &str, &str, &str); 8] = [
+    (
+        Takes(|f| is(f, 0) && overhang(f) > 0, |f| vec![f.clone().resize(f.ulpdu().len() - overhang(&f)), f]),
+        "5041/7.1/checks-before-placing",
+        "frame write buffer=open to=end-8 payload=8; wait; frame write buffer=open to=end-8 payload=9",
+        "corrupted-by-refused-frame",
+    ),
+    (
+        Takes(|f| is(f, 10) && !at(f, AtomicOffset).is_multiple_of(8), |f| {
+            let (stag, offset) = (iwarp_harness::Stag(at(&f, AtomicStag) as u32), at(&f, AtomicOffset));
+            vec![Frame::write(iwarp_harness::RemoteAddress::new(stag, offset), [1]), f]
+        }),
+        "7306/5.1.1/misaligned-changes-nothing",
+        "frame write buffer=open payload=16; wait; frame atomic buffer=open atomic-to=due+4",
+        "corrupted-by-refused-frame",
+    ),
+    (
+        Takes(|f| is(f, 10) && at(f, AtomicCode) == 0, |f| vec![f.set(AtomicMask, 0)]),
+        "7306/5.1.1/fetch-add-fields",
+        "frame atomic buffer=open atomic-data=0xff atomic-mask=0xff repeat=2",
+        "corrupted-atomic",
+    ),
+    (
+        Takes(|f| is(f, 10) && at(f, AtomicCode) == 2, |f| vec![f.set(CompareMask, 0)]),
+        "7306/5.1.2/no-swap",
+        "frame atomic buffer=open atomic-code=2 atomic-data=9 atomic-mask=0xffff compare-data=5",
+        "corrupted-atomic",
+    ),
+    (
+        Takes(|f| is(f, 10) && at(f, AtomicCode) == 2, |f| vec![f.set(AtomicMask, !0)]),
+        "7306/5.1.2/swap-mask",
+        "frame atomic buffer=open atomic-code=2 atomic-data=0x7777 atomic-mask=0xff00 compare-mask=0",
+        "corrupted-atomic",
+    ),
+    (
+        Sends(|f| is(f, 11), |f| vec![f.set(OriginalData, 0)]),
+        "7306/5.1.1/fetch-add",
+        "frame atomic buffer=open",
+        "corrupted-atomic",
+    ),
+    (
+        Takes(|f| is(f, 8), |f| vec![Frame::immediate(!0).set(Msn, at(&f, Msn))]),
+        "7306/6.3/immediate",
+        "frame immediate",
+        "corrupted-immediate",
+    ),
+    (
+        Sends(|f| is(f, 2) && f.ulpdu().len() == 14 + 8, |f| vec![Frame::raw([&f.ulpdu()[..14], &[1; 8]].concat())]),
+        "7306/7/read-before-atomic",
+        "frame write buffer=open payload=8; wait; frame read buffer=open read-size=8; frame atomic buffer=open",
+        "corrupted-read",
+    ),
+];
+
+/// The bytes of a Write that lie past the end of the agent's region in which it starts.
+fn overhang(write: &Frame) -> usize {
+    let start = u16::try_from(at(write, TaggedOffset));
+    start.map_or(0, |start| {
+        (usize::from(start) + write.ulpdu().len().saturating_sub(14)).saturating_sub(1 << 16)
+    })
+}
+
+#[test]
+fn the_agents_memory_and_values_get_one_verdict() {
+    for (flaw, id, lines, signature) in AGENT_FLAWS {
+        let (sound, lines) = (agent::start(agent::USUAL), format!("agent on\n{}", lines.replace("; ", "\n")));
+        let faulty = relay(sound, flaw);
+        let Run { finding, transcript, .. } = fuzzed(faulty, flaw, &lines);
+        let finding = finding.unwrap_or_else(|| panic!("{id}: {transcript:#?}"));
+        assert_eq!((Some(finding.level), &*finding.signature()), (checked(faulty, flaw, id), signature));
+        assert_eq!((fuzzed(sound, flaw, &lines).finding, checked(sound, flaw, id)), (None, None), "{id}");
+    }
+}
+
+#[test]
+fn a_segment_may_be_placed_before_its_crc_or_opcode_is_checked() {
+    let places_first = Takes(
+        |f| at(f, Tagged) == 1 && (at(f, CrcFlip) != 0 || at(f, Opcode) == 15),
+        |f| vec![f.clone().set(CrcFlip, 0).set(Opcode, 0), f],
+    );
+    let address = relay(agent::start(agent::USUAL), places_first);
+    for flaw in ["crc-flip=1", "opcode=15"] {
+        let lines =
+            format!("agent on\nframe write buffer=open payload=8\nwait\nframe write buffer=open {flaw}");
+        assert_eq!(fuzzed(address, places_first, &lines).finding, None, "{flaw}");
+    }
+}
+
+#[test]
+fn a_search_finds_the_flaws_under_the_agent_and_nothing_without_them() {
+    let search = |flaw: Flaw, flags: &str| {
+        let (address, folder) = (relay(agent::start(agent::USUAL), flaw), tempfile::tempdir().unwrap());
+        let out = folder.path().display();
+        iwarp(&format!("fuzz {address} --seed 1 --timeout 20 --json --out {out} {flags}"))
     };
-    let fuzzer = &in_revision(2).or_else(|_| in_revision(1)).unwrap();
-    let count = if let Instead(_, Ending::Silence) = choice { 2 } else { scaled(6, 100) };
+    // Several jobs change the shared region under each other's hands.
+    search(Flaw::None, &format!("--jobs 4 --cases {}", scaled(200, 20_000))).exits(0);
+    for (flaw, id, _, signature) in AGENT_FLAWS.into_iter().step_by(4).take(scaled(1, 2)) {
+        let found = search(flaw, "--findings 1").exits(1).json()[0]["results"][0].clone();
+        assert!(found["signature"] == signature && found["reproduced"] == true, "{id}: {found:#}");
+    }
+}
+
+/// For each of the mocks that make a lawful choice. Unless `check` has found that it breaks a SHOULD, the
+/// fuzzer must find nothing at all, in `count` cases for each of its `jobs`.
+pub(crate) fn assert_fuzz_finds_no_more(
+    address: SocketAddr,
+    choice: Flaw,
+    breaks_a_should: bool,
+    jobs: usize,
+    count: usize,
+) {
+    let fuzzer = &Fuzzer::new(target(address, choice)).unwrap();
     let try_seed = move |seed| {
         for script in (0..count).map(|index| fuzzer.script(seed, index as u64)) {
             let run = fuzzer.run(&script);
@@ -148,5 +267,5 @@ pub(crate) fn assert_fuzz_finds_no_more(address: SocketAddr, choice: Flaw, break
             assert!(finding.is_none(), "{finding:?}\n{script}{:#?}", run.transcript);
         }
     };
-    thread::scope(|scope| (0..12).for_each(|seed| drop(scope.spawn(move || try_seed(seed)))));
+    thread::scope(|scope| (0..jobs as u64).for_each(|seed| drop(scope.spawn(move || try_seed(seed)))));
 }

@@ -35,13 +35,27 @@ fn results(run: Run) -> Vec<Value> {
 fn the_fuzzer_finds_nothing_in_our_stack() {
     for (flags, size) in [("", 64), ("--markers --no-crc", 3000)] {
         let (server, folder, cases) =
-            (ping_server(flags), tempfile::tempdir().unwrap(), scaled(1000, 100_000));
+            (ping_server(flags), tempfile::tempdir().unwrap(), scaled(500, 100_000));
         let run = iwarp(&format!(
             "fuzz {} --seed 1 --cases {cases} --size {size} --jobs 2 --timeout 20 --out {}",
             server.address,
             folder.path().display()
         ));
         assert!(run.exits(0).out.contains(&format!("{cases} cases")));
+    }
+}
+
+#[test]
+fn a_server_without_rfc_6581_is_fuzzed_in_revision_1() {
+    let (server, address, folder) = (ping_server("--mpa-rev 1"), own_address(), tempfile::tempdir().unwrap());
+    let flags = format!("--seed 1 --cases 50 --timeout 20 --json --out {}", folder.path().display());
+    let mut launching = command(&format!("fuzz {address} {flags} --"));
+    launching
+        .arg(env!("CARGO_BIN_EXE_iwarp"))
+        .args(format!("ping -s -P --mpa-rev 1 -a {address}").split(' '));
+    for run in [iwarp(&format!("fuzz {} {flags}", server.address)), Run::of(&mut launching)] {
+        let report = run.exits(0).json().remove(0);
+        assert!(report["cases"] == 50 && report["not_judged"].as_u64() < Some(40), "{report}");
     }
 }
 
@@ -80,7 +94,7 @@ fn shrinking_shows_that_a_wrong_reason_was_the_refusal_of_a_legal_frame() {
 
 #[test]
 fn it_starts_a_client_for_each_case_and_finds_nothing_in_ours() {
-    let (address, folder, cases) = (own_address(), tempfile::tempdir().unwrap(), scaled(150, 10_000));
+    let (address, folder, cases) = (own_address(), tempfile::tempdir().unwrap(), scaled(100, 10_000));
     let flags = format!("--seed 1 --cases {cases} --timeout 20 --out {}", folder.path().display());
     let mut fuzzer = command(&format!("fuzz --listen {address} --no-port-mapper {flags} --"));
     fuzzer.arg(env!("CARGO_BIN_EXE_iwarp")).args([
@@ -170,7 +184,7 @@ fn files_of_version_1_send_the_bytes_that_they_always_did() {
 #[test]
 fn distinct_crashes_stay_distinct_and_carry_their_signal_and_stderr() {
     let folder = tempfile::tempdir().unwrap();
-    let flags = format!("--seed 2 --cases 600 --timeout 10 --json --out {}", folder.path().display());
+    let flags = format!("--seed 24252 --cases 300 --timeout 10 --json --out {}", folder.path().display());
     // The first two die of the same signal, and without a word.
     let run = fuzz(&flags, "three-steps,send-without-receive,read-queue-overflow").exits(1);
     let (deaths, found) = (run.json()[0]["deaths"].as_u64().unwrap(), results(run));

@@ -1,15 +1,18 @@
 //! A mock for each choice that the RFCs leave to a peer. None may draw a MUST failure from any case.
 
-use std::net::TcpListener;
-use std::sync::Mutex;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::{LazyLock, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use iwarp_harness::Field::*;
-use iwarp_harness::check::{Level, Outcome, Runner, Verdict, cases};
+use iwarp_harness::check::{Case, Level, Outcome, Runner, Verdict, cases};
 use iwarp_harness::{Cause, Config, Frame, Peer, Role, StartupFrame, Target, Terminate};
 use iwarp_mpa::Framing;
+use iwarp_tests::scaled;
 
+use crate::agent::{self, Choices, USUAL};
+use crate::agreement::assert_fuzz_finds_no_more;
 use crate::flaws::{at, is};
 use crate::relay::Flaw::{self, Answers, Instead, Reply, Request, Sends, Takes};
 use crate::relay::{Ending, relay};
@@ -36,15 +39,18 @@ fn seen(outcome: &Outcome) -> Seen {
     }
 }
 
-/// Runs every case against our server behind `choice`. Each witness names a case, its verdict, and how
-/// its transcript ends, which shows that the mock made its choice.
-#[track_caller]
-fn assert_lawful(choice: Flaw, witnesses: &[(&str, Seen, &str)]) {
-    let server = ping_server("--markers");
-    let (address, queue, outcomes) =
-        (relay(server.address, choice), Mutex::new(cases()), Mutex::new(Vec::new()));
+/// The ids of the cases that an rping server cannot serve.
+static AGENTS_CASES: LazyLock<Vec<String>> = LazyLock::new(|| {
+    let server = crate::planted::start("");
+    let outcomes = run_all(server.address, Flaw::None, cases(), RUNNERS);
+    let needs_agent = |(_, outcome): &(Case, Outcome)| matches!(&outcome.verdict, Verdict::Skip(reason) if reason.contains("needs the agent"));
+    outcomes.into_iter().filter(needs_agent).map(|(case, _)| case.id).collect()
+});
+
+fn run_all(address: SocketAddr, choice: Flaw, cases: Vec<Case>, runners: usize) -> Vec<(Case, Outcome)> {
+    let (queue, outcomes) = (Mutex::new(cases), Mutex::new(Vec::new()));
     thread::scope(|scope| {
-        for _ in 0..RUNNERS {
+        for _ in 0..runners {
             scope.spawn(|| {
                 let mut target = Target::server(address);
                 target.timeout =
@@ -53,18 +59,57 @@ fn assert_lawful(choice: Flaw, witnesses: &[(&str, Seen, &str)]) {
                 runner.allow_dangerous(true);
                 for case in std::iter::from_fn(|| queue.lock().unwrap().pop()) {
                     let outcome = runner.run(&case);
-                    outcomes.lock().unwrap().push((case.id, outcome));
+                    outcomes.lock().unwrap().push((case, outcome));
                 }
             });
         }
     });
-    let outcomes = outcomes.into_inner().unwrap();
+    outcomes.into_inner().unwrap()
+}
+
+/// A case, its verdict, and how its transcript ends, which shows that the mock made its choice.
+type Witness<'a> = (&'a str, Seen, &'a str);
+
+/// All `cases` in the long form. The quick one has the witnesses and a quarter of the rest, which differs
+/// from one mock to the next.
+fn share(cases: impl IntoIterator<Item = Case>, witnesses: &[Witness<'_>]) -> Vec<Case> {
+    let (stride, start) = (scaled(4, 1), witnesses.iter().map(|(id, ..)| id.len()).sum::<usize>());
+    let is_picked = |(index, case): &(usize, Case)| {
+        index.is_multiple_of(stride) || witnesses.iter().any(|(id, ..)| case.id == *id)
+    };
+    (start..).zip(cases).filter(is_picked).map(|(_, case)| case).collect()
+}
+
+/// Runs the cases against our server behind `choice`.
+#[track_caller]
+fn assert_lawful(choice: Flaw, witnesses: &[Witness<'_>]) {
+    let server = ping_server("--markers");
+    let address = relay(server.address, choice);
+    let outcomes = run_all(address, choice, share(cases(), witnesses), RUNNERS);
+    assert_no_must_fails(&outcomes, witnesses);
+    let breaks_a_should = outcomes.iter().any(|(_, outcome)| seen(outcome) == Seen::FailShould);
+    let count = if let Instead(_, Ending::Silence) = choice { 2 } else { scaled(3, 100) };
+    assert_fuzz_finds_no_more(address, choice, breaks_a_should, RUNNERS, count);
+}
+
+/// Runs the agent's cases against a `device` behind `choice`. They share its memory, so they take turns.
+#[track_caller]
+fn assert_lawful_agent(device: Choices, choice: Flaw, witnesses: &[Witness<'_>]) {
+    let address = relay(agent::start(device), choice);
+    let cases = cases().into_iter().filter(|case| AGENTS_CASES.contains(&case.id));
+    let outcomes = run_all(address, choice, share(cases, witnesses), 1);
+    assert!(outcomes.len() > scaled(17, 70));
+    assert_no_must_fails(&outcomes, witnesses);
+    let breaks_a_should = outcomes.iter().any(|(_, outcome)| seen(outcome) == Seen::FailShould);
+    assert_fuzz_finds_no_more(address, choice, breaks_a_should, 1, scaled(20, 1000));
+}
+
+#[track_caller]
+fn assert_no_must_fails(outcomes: &[(Case, Outcome)], witnesses: &[Witness<'_>]) {
     let accused: Vec<_> = outcomes.iter().filter(|(_, outcome)| seen(outcome) == Seen::FailMust).collect();
     assert!(accused.is_empty(), "{accused:#?}");
-    let breaks_a_should = outcomes.iter().any(|(_, outcome)| seen(outcome) == Seen::FailShould);
-    crate::agreement::assert_fuzz_finds_no_more(address, choice, breaks_a_should);
     for (id, verdict, last) in witnesses {
-        let (_, outcome) = outcomes.iter().find(|(known, _)| known == id).expect(id);
+        let (_, outcome) = outcomes.iter().find(|(case, _)| case.id == *id).expect(id);
         assert!(
             seen(outcome) == *verdict && outcome.transcript.last().unwrap().contains(last),
             "{id}: {outcome:#?}"
@@ -235,6 +280,66 @@ fn a_peer_may_send_rdmap_version_0() {
         Sends(|_| true, |f| vec![f.set(RdmapVersion, 0)]),
         &[("5040/4.1/header-format", Seen::Pass, "Send")],
     );
+}
+
+#[test]
+fn a_device_need_not_report_the_invalidated_stag_and_may_show_either_half_of_immediate_data() {
+    let device = Choices { reports_invalidation: false, immediate_shift: 32, ..USUAL };
+    let witnesses = [
+        ("5040/5.3/invalidate", Seen::Pass, "Terminate"),
+        ("5040/5.3/solicited-invalidate", Seen::Pass, "Terminate"),
+        ("7306/6.3/immediate", Seen::Pass, "Read Response"),
+    ];
+    assert_lawful_agent(device, Flaw::None, &witnesses);
+}
+
+#[test]
+fn a_device_may_lack_windows_invalidation_and_rfc_7306() {
+    let unknown = Takes(|f| (8..12).contains(&at(f, Opcode)), |f| vec![f.set(Opcode, 15)]);
+    let witnesses = [
+        ("5040/5.3/invalidate", Seen::Skip, "Terminate"),
+        ("5041/7.1/write-one-past-window", Seen::Skip, "Send"),
+        ("7306/5.1.1/fetch-add", Seen::Skip, "Send"),
+        ("7306/6.3/immediate", Seen::Skip, "0/2/0x06"),
+    ];
+    assert_lawful_agent(Choices { has_windows: false, has_atomics: false, ..USUAL }, unknown, &witnesses);
+}
+
+#[test]
+fn a_device_may_serve_one_read_at_a_time_and_close_over_a_bad_write() {
+    let witnesses = [
+        ("5040/5.2.2/deep-reads", Seen::Pass, "Read Response"),
+        ("5041/7.1/write-read-only", Seen::FailShould, "TCP close"),
+        ("5041/7.1/checks-before-placing", Seen::Pass, "Read Response"),
+    ];
+    let closes = Instead(|f| from_layer(f, 1), Ending::Close);
+    assert_lawful_agent(Choices { ird: 1, ..USUAL }, closes, &witnesses);
+}
+
+#[test]
+fn ddp_may_be_the_layer_that_refuses_an_atomics_address() {
+    let is_about_address = |f: &Frame| {
+        let is_atomic = terminate(f).and_then(|t| t.header()).is_some_and(|h| h.ulp_control & 15 == 10);
+        is_atomic && at(f, TerminateControl) >> 24 == 0x01
+    };
+    // DDP's codes are 1 for bounds, and 0 for all that is wrong with an STag.
+    let as_ddp = |f: Frame| recode(f.clone(), 0x1100 | u64::from(at(&f, TerminateControl) >> 16 == 0x0101));
+    let witnesses = [
+        ("7306/8.2/atomic-bounds", Seen::Pass, "1/1/0x01"),
+        ("7306/8.2/atomic-rights", Seen::Pass, "1/1/0x00"),
+    ];
+    assert_lawful_agent(USUAL, Sends(is_about_address, as_ddp), &witnesses);
+}
+
+#[test]
+fn a_device_may_send_the_segments_of_a_read_response_out_of_order() {
+    let shuffled = |f: Frame| {
+        let mut segments = f.segments(400);
+        segments.swap(0, 1);
+        segments
+    };
+    let witness = ("5041/5.3/sends-in-order", Seen::FailShould, "Read Response");
+    assert_lawful_agent(USUAL, Sends(|f| is(f, 2) && f.ulpdu().len() > 1000, shuffled), &[witness]);
 }
 
 /// Runs one case against a client that sends the usual Request, and then does `choice` about the Reply.

@@ -1,5 +1,6 @@
 //! The `iwarp` program, as its users run it.
 
+mod agent;
 mod agreement;
 mod check;
 mod commands;

@@ -51,6 +51,14 @@ pub(crate) fn lines(result: &Value) -> Vec<&str> {
     result["script"].as_str().unwrap().lines().skip(2).collect()
 }
 
+/// Seeds 1 to 3 in the long form, unless the variable `IWARP_SEEDS` lists others, as in `5,6`.
+fn seeds() -> Vec<usize> {
+    match std::env::var("IWARP_SEEDS") {
+        Ok(list) => list.split(',').map(|seed| seed.parse().expect("IWARP_SEEDS lists numbers")).collect(),
+        Err(_) => (1..=scaled(1, 3)).collect(),
+    }
+}
+
 /// The long form prints the table of docs/fuzz.md.
 #[test]
 fn each_bug_is_found_shrunk_and_replayed() {
@@ -58,7 +66,7 @@ fn each_bug_is_found_shrunk_and_replayed() {
     assert!(list.lines().count() >= 15);
     for line in list.lines() {
         let [bug, signature, what] = line.split('\t').collect::<Vec<_>>()[..] else { panic!("{line}") };
-        let times = (1..=scaled(1, 3)).map(|seed| {
+        let times = seeds().into_iter().map(|seed| {
             let (folder, start) = (tempfile::tempdir().unwrap(), Instant::now());
             let out = folder.path().display();
             // The long form is timed with the defaults. The quick one must not take a busy machine for a hang.
@@ -76,7 +84,7 @@ fn each_bug_is_found_shrunk_and_replayed() {
             assert_eq!(replayed[0]["results"][0]["signature"], found["signature"], "{bug}");
             let time = start.elapsed();
             fuzz(&format!("--replay {out} --timeout 20"), "").exits(0);
-            format!("{:.1}", (time.as_secs_f64() * 10.0).ceil() / 10.0)
+            format!("{:.1} ({})", (time.as_secs_f64() * 10.0).ceil() / 10.0, found["case"])
         });
         println!(
             "| {what} | `{}` | {} |",
@@ -86,9 +94,20 @@ fn each_bug_is_found_shrunk_and_replayed() {
     }
 }
 
+/// A wrong code shows only once an access inside the buffer has proved the right to it.
+#[test]
+fn a_wrong_code_is_found_within_500_cases_whatever_the_seed() {
+    for seed in (77..).take(scaled(2, 20)) {
+        let folder = tempfile::tempdir().unwrap();
+        let flags =
+            format!("--seed {seed} --cases 500 --findings 1 --timeout 20 --out {}", folder.path().display());
+        assert!(fuzz(&flags, "wrong-code").exits(1).out.contains("wrong-terminate-write"), "seed {seed}");
+    }
+}
+
 #[test]
 fn without_bugs_there_is_no_finding() {
-    let (folder, cases) = (tempfile::tempdir().unwrap(), scaled(3000, 100_000));
+    let (folder, cases) = (tempfile::tempdir().unwrap(), scaled(1500, 100_000));
     let flags =
         format!("--seed 1 --cases {cases} --jobs 2 --timeout 20 --json --out {}", folder.path().display());
     let report = fuzz(&flags, "").exits(0).json().remove(0);

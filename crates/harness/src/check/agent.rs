@@ -108,7 +108,7 @@ fn expect_report(peer: &mut Peer) -> Result<Report, Mismatch> {
     parse_report(peer.expect_send()?)
 }
 
-fn parse_report(message: Vec<u8>) -> Result<Report, Mismatch> {
+pub(crate) fn parse_report(message: Vec<u8>) -> Result<Report, Mismatch> {
     let (head, data) =
         message.split_first_chunk().ok_or_else(|| Mismatch::new("the agent's report", "a shorter Send"))?;
     let word = |index: u32| (u128::from_be_bytes(*head) >> (96 - 32 * index)) as u32;

@@ -32,6 +32,20 @@ impl Untestable {
     }
 }
 
+/// The revision in which `ping` works. A responder without RFC 6581 closes on an enhanced Request (RFC 6581
+/// 10), so one that does so twice, and serves revision 1 in between, is tested in revision 1.
+pub(crate) fn usable_revision(
+    wanted: u8,
+    mut ping: impl FnMut(u8) -> Result<(), Untestable>,
+) -> Result<u8, Untestable> {
+    let first = ping(wanted);
+    if wanted < 2 || !first.as_ref().is_err_and(Untestable::is_hang_up) {
+        return first.map(|()| wanted);
+    }
+    ping(1).or(first)?;
+    Ok(if ping(wanted).is_ok() { wanted } else { 1 })
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     Rping,
@@ -69,19 +83,12 @@ impl FarEnd {
         }
     }
 
-    /// The first plain round. A responder without RFC 6581 closes on an enhanced Request (RFC 6581 10),
-    /// so one that does so twice, and serves revision 1 in between, is tested in revision 1.
+    /// The first plain round, which settles the revision.
     pub(super) fn greet(&mut self) -> Result<(), Untestable> {
-        let (first, revision) = (self.ping(), self.target.config.revision);
-        if revision < 2 || !first.as_ref().is_err_and(Untestable::is_hang_up) {
-            return first;
-        }
-        self.target.config.revision = 1;
-        self.ping().or(first)?;
-        self.target.config.revision = revision;
-        if self.ping().is_err() {
-            self.target.config.revision = 1;
-        }
+        self.target.config.revision = usable_revision(self.target.config.revision, |revision| {
+            self.target.config.revision = revision;
+            self.ping()
+        })?;
         Ok(())
     }
 

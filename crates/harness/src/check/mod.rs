@@ -20,8 +20,10 @@ pub use iwarp_capture::Level;
 
 pub use self::case::{Case, Outcome, Verdict};
 pub use self::far_end::Untestable;
+pub(crate) use self::far_end::usable_revision;
 pub use self::report::{Baseline, BaselineError, Entry, Report, Totals};
 pub use self::runner::Runner;
+pub(crate) use self::trial::NEXT_CONNECTION;
 pub use self::trial::{Connection, Stop, Trial};
 pub use crate::rping::Session;
 

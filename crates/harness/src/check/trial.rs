@@ -51,7 +51,7 @@ pub struct Connection {
 }
 
 /// The line of a transcript that parts two connections.
-pub(super) const NEXT_CONNECTION: &str = "on another connection:";
+pub(crate) const NEXT_CONNECTION: &str = "on another connection:";
 
 /// One run of a case. Its connections stay open until the script ends, and make up the transcript.
 #[derive(Debug)]

@@ -184,7 +184,9 @@ impl Search<'_> {
             let pace = if case.is_hurried { Pace::hurried(timeout) } else { Pace::brisk(timeout) };
             let run = self.fuzzer.play(&case.connection, pace);
             // A case that took this long was suspended, and the far end's timers may have run out meanwhile.
-            let is_shaky = began.elapsed() > timeout * 2 || case.is_hurried && run.trace.timed_out;
+            let is_shaky = began.elapsed() > timeout * 2
+                || case.is_hurried && run.trace.timed_out
+                || run.trace.has_shared && run.fault() == Some(Fault::Corrupted);
             // Most cases show that the far end serves, so only the others cost a ping.
             let seems_dead = !run.trace.started && self.fuzzer.ping(timeout).is_err();
             if self.fuzzer.target.is_cancelled() {

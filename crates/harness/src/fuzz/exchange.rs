@@ -10,7 +10,7 @@ use iwarp_rdmap::{AtomicResponse, Queue, Segment};
 use super::demand::Verdict;
 use super::file::MAX_REPEAT;
 use super::frames::{Anchors, frames};
-use super::memory::{Assembly, Right};
+use super::memory::{Assembly, Buffer, Right};
 use super::model::{Answer, Framing, Model};
 use super::outcome::{Fault, Finding};
 use super::script::{BufferName, Connection, Step};
@@ -18,7 +18,7 @@ use super::service::{self, MAX_BUFFER, Program, Service, Stage};
 use crate::expect::NOWHERE;
 use crate::lawful::Reaction;
 use crate::{
-    Event, Field, Frame, Mismatch, Opcode, Peer, ReadRequest, RemoteAddress, Split, Stag, Terminate,
+    Atomic, Event, Field, Frame, Mismatch, Opcode, Peer, ReadRequest, RemoteAddress, Split, Stag, Terminate,
 };
 
 /// The sink of the empty Read that asks whether the far end is still there.
@@ -31,6 +31,8 @@ const MAX_BATCH: usize = 1 << 20;
 const MAX_SENT: usize = 64 << 20;
 /// How much longer to wait once the time is up.
 const SECOND_LOOK: Duration = Duration::from_millis(10);
+/// How long a far end gets to close first after its Terminate. This side then has no port in TIME-WAIT.
+const HEAD_START: Duration = Duration::from_millis(2);
 
 /// `Err` ends the case.
 type Flow = Result<(), Verdict>;
@@ -53,6 +55,9 @@ pub(super) struct Exchange<'a> {
     unproven: Option<&'static str>,
     pub(super) timed_out: bool,
     pub(super) was_stopped: bool,
+    /// A reset or silence followed the far end's Terminate.
+    pub(super) is_ungraceful: bool,
+    has_closed: bool,
 }
 
 impl<'a> Exchange<'a> {
@@ -70,6 +75,8 @@ impl<'a> Exchange<'a> {
             unproven: None,
             timed_out: false,
             was_stopped: false,
+            is_ungraceful: false,
+            has_closed: false,
         }
     }
 
@@ -125,6 +132,7 @@ impl<'a> Exchange<'a> {
     /// Asks whether the far end is still there, and then reads back what the steps have placed.
     fn end(&mut self) -> Flow {
         self.probe()?;
+        self.read_words_back()?;
         let is_under_way = match self.model.service.program {
             Program::Server => self.model.service.stage == Stage::End,
             Program::Client => {
@@ -133,6 +141,23 @@ impl<'a> Exchange<'a> {
             Program::Agent => self.model.memory.named(BufferName::Own).is_some_and(|own| own.touched() > 0),
         };
         if is_under_way && self.model.can_go_on() { self.ping() } else { Ok(()) }
+    }
+
+    /// Adding 0 shows what the last atomic has left in each word.
+    fn read_words_back(&mut self) -> Flow {
+        let open = self.model.memory.named(BufferName::Open).filter(|_| self.model.can_go_on());
+        let Some(at) = open.map(|open| open.at) else { return Ok(()) };
+        self.model.words.offsets().into_iter().try_for_each(|offset| {
+            let frame = Frame::atomic(1, at + offset as u64, Atomic::fetch_add(0));
+            self.send(self.in_turn(frame));
+            self.collect()
+        })
+    }
+
+    /// Gives a request the MSN that the far end expects, should a script have set MSNs of its own.
+    fn in_turn(&self, request: Frame) -> Frame {
+        let msn = self.model.read_msn();
+        if msn == self.peer.next_msn(Queue::Request) { request } else { request.set(Field::Msn, msn.into()) }
     }
 
     fn send(&mut self, frame: Frame) {
@@ -162,7 +187,9 @@ impl<'a> Exchange<'a> {
 
     /// Waits for all that the far end owes. If plain frames cannot go on from there, the case ends.
     fn wait(&mut self) -> Flow {
-        if self.model.demand.is_clear() {
+        // What a later connection is to find in the shared region must be known to have arrived.
+        let needs_proof = self.model.memory.named(BufferName::Open).is_some_and(Buffer::is_fresh);
+        if self.model.demand.is_clear() && !needs_proof {
             self.collect()?
         } else {
             self.probe()?
@@ -180,10 +207,7 @@ impl<'a> Exchange<'a> {
             self.flush();
             self.listen(|model| model.answers.len() == model.ird)?;
         }
-        let (mut probe, msn) = (Frame::read(PROBE, 0, NOWHERE), self.model.read_msn());
-        if msn != self.peer.next_msn(Queue::Request) {
-            probe = probe.set(Field::Msn, msn.into());
-        }
+        let probe = self.in_turn(Frame::read(PROBE, 0, NOWHERE));
         if self.model.demand.is_final() {
             self.model.demand.follow_with_probe(self.model.ird.saturating_sub(self.model.answers.len()));
             self.batch.extend(self.peer.encode(probe).1);
@@ -191,17 +215,21 @@ impl<'a> Exchange<'a> {
             self.send(probe);
         }
         if self.model.demand.is_unsettled() || self.model.demand.is_terminated {
-            self.flush();
-            self.peer.close();
+            self.hang_up();
         }
         self.collect()
+    }
+
+    fn hang_up(&mut self) {
+        self.flush();
+        self.peer.close();
+        self.has_closed = true;
     }
 
     /// Closes behind the batch. The far end may then stop wherever it is, but it must stop.
     fn close(&mut self) -> Verdict {
         self.model.abandon();
-        self.flush();
-        self.peer.close();
+        self.hang_up();
         match self.collect() {
             Err(Verdict::Found(finding)) => Verdict::Found(finding),
             _ => Verdict::Passed,
@@ -246,11 +274,34 @@ impl<'a> Exchange<'a> {
                 (reaction, segment) => {
                     self.timed_out |= reaction == Reaction::Silence && !is_excused;
                     let terminate = segment.map(|segment| Terminate::from_bytes(segment.payload));
-                    return Err(self.stopped(reaction, terminate.as_ref(), &event));
+                    return Err(match self.stopped(reaction, terminate.as_ref(), &event) {
+                        found @ Verdict::Found(_) => found,
+                        verdict if segment.is_some_and(|it| it.header.last) => {
+                            self.read_on().unwrap_or(verdict)
+                        }
+                        verdict => verdict,
+                    });
                 }
             }
         }
         Ok(())
+    }
+
+    /// The far end must send nothing after its Terminate, even if it is asked to (RFC 5040 5.4).
+    fn read_on(&mut self) -> Option<Verdict> {
+        let mut event = self.peer.receive_by(Instant::now() + HEAD_START);
+        if event == Event::Silence {
+            if !self.has_closed {
+                let _ = self.peer.send(Frame::read(PROBE, 0, NOWHERE));
+                self.hang_up();
+            }
+            event = self.peer.receive_by(Instant::now() + self.glance);
+        }
+        self.is_ungraceful = matches!(event, Event::Reset | Event::Silence);
+        (!self.is_ungraceful && event != Event::Closed).then(|| {
+            let mismatch = Mismatch::new("nothing after its Terminate", event);
+            Verdict::Found(Finding::new(Fault::Malformed, "after-terminate", mismatch))
+        })
     }
 
     fn stopped(&mut self, reaction: Reaction, terminate: Option<&Terminate>, event: &Event) -> Verdict {
@@ -312,11 +363,12 @@ impl<'a> Exchange<'a> {
             return Ok(());
         }
         let message = assembly.finish().ok_or_else(|| malformed(&"segments with no hole or overlap"))?;
-        let Model { service, memory, answers, .. } = &mut self.model;
+        let Model { service, memory, words, answers, .. } = &mut self.model;
         match is_answer.then(|| answers.pop_front()).flatten() {
             None => service.hear(opcode, &message, memory).map_err(Verdict::Found),
-            Some(Answer::Read { source, bytes, .. }) if opcode == Opcode::ReadResponse => {
-                service::compare("read", bytes.into_iter(), &message).map_err(Verdict::Found)?;
+            Some(Answer::Read { source, bytes, level, .. }) if opcode == Opcode::ReadResponse => {
+                let compared = service::compare("read", bytes.into_iter(), &message);
+                compared.map_err(|finding| Verdict::Found(finding.at(level)))?;
                 // Only a Read tells what a client's text is.
                 if let (Some((BufferName::Source, start)), Some(buffer)) =
                     (source, memory.named_mut(BufferName::Source))
@@ -325,10 +377,12 @@ impl<'a> Exchange<'a> {
                 }
                 Ok(())
             }
-            Some(Answer::Atomic { id })
-                if AtomicResponse::parse(&message).is_some_and(|answer| answer.id == id) =>
-            {
-                Ok(())
+            Some(Answer::Atomic { id, operation }) => {
+                let answer = AtomicResponse::parse(&message).filter(|answer| answer.id == id);
+                let original = answer.ok_or_else(|| malformed(&"the answer to the oldest request"))?.original;
+                operation
+                    .map_or(Ok(()), |operation| words.answer(operation, original))
+                    .map_err(Verdict::Found)
             }
             Some(_) => Err(malformed(&"the answer to the oldest request")),
         }

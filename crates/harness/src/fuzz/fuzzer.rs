@@ -7,16 +7,19 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use iwarp_capture::Level;
+
 use super::dice::Dice;
 use super::generate::Generator;
+use super::model::UNKNOWN;
 use super::outcome::{Demise, Fault, Finding, Run};
 use super::process::Process;
 use super::run::{self, Pace};
 use super::script::{Anchor, Base, Connection, Recipe, Script, Step};
 use super::service::{MAX_TEXT, Profile};
-use crate::check::{Untestable, agent};
+use crate::check::{Untestable, agent, usable_revision};
 use crate::rping::{Session, TEXT_LEN};
-use crate::{Field, Role, Rtr, Target};
+use crate::{Config, Event, Field, Frame, Role, Rtr, Target};
 
 /// Runs scripts against one target.
 #[derive(Debug)]
@@ -27,11 +30,11 @@ pub struct Fuzzer {
 }
 
 impl Fuzzer {
-    /// Makes sure that a plain ping works.
+    /// Makes sure that a plain ping works. A server that lacks RFC 6581 is fuzzed in revision 1.
     pub fn new(target: Target) -> Result<Self, Untestable> {
         let fuzzer = Self::untried(target, None);
-        fuzzer.ping(fuzzer.target.timeout)?;
-        Ok(fuzzer.surveyed())
+        let revision = fuzzer.greet()?;
+        Ok(fuzzer.surveyed(revision))
     }
 
     /// Starts the target with `command`, and kills it when dropped. A server is started again when it dies.
@@ -45,8 +48,8 @@ impl Fuzzer {
             .into());
         }
         let fuzzer = Self::untried(target, Some(Process::new(command)));
-        fuzzer.start()?;
-        Ok(fuzzer.surveyed())
+        let revision = fuzzer.start_until(|| fuzzer.greet())?;
+        Ok(fuzzer.surveyed(revision))
     }
 
     fn untried(target: Target, process: Option<Process>) -> Self {
@@ -54,8 +57,18 @@ impl Fuzzer {
         Self { target, profile, process: process.map(Mutex::new).map(AssertUnwindSafe) }
     }
 
+    /// The first plain ping. Returns the revision that the far end takes.
+    fn greet(&self) -> Result<u8, Untestable> {
+        let mut config = self.target.config.clone();
+        usable_revision(config.revision, |revision| {
+            config.revision = revision;
+            self.unless_suspended(self.target.timeout, || self.try_ping(&config, self.target.timeout))
+        })
+    }
+
     /// Finds out whether a server is the agent, and which STags it uses.
-    fn surveyed(mut self) -> Self {
+    fn surveyed(mut self, revision: u8) -> Self {
+        (self.target.config.revision, self.profile.usual.revision) = (revision, revision);
         if self.far_end() == Role::Responder {
             let reply = self
                 .target
@@ -140,6 +153,15 @@ impl Fuzzer {
             run.finding = None;
             run.unjudged = Some("a Send as the RTR, which the far end's program gets to see".into());
         }
+        if run.trace.is_ungraceful
+            && run.finding.is_none()
+            && demise.as_ref().is_none_or(|it| !it.is_crash())
+            && let Some(ending) = self.ungraceful_ending()
+        {
+            let detail = format_args!("its Terminate was followed by {ending}, and not by a graceful close");
+            let finding = Finding::new(Fault::NoClose, "after-terminate", detail).at(Level::Should);
+            (run.finding, run.unjudged) = (Some(finding), None);
+        }
         match demise.filter(Demise::is_crash) {
             Some(demise) => {
                 run.with_death(Death { symptom: String::new(), demise: Some(demise), timed_out: false })
@@ -156,6 +178,20 @@ impl Fuzzer {
             let trace = run::run(&self.target, &self.profile, &ping, self.pace()).trace;
             !trace.started || trace.pings > 0
         })
+    }
+
+    /// What follows the far end's Terminate in place of a close (RFC 5040 6.2.1). A case's unread frames may
+    /// turn a close into a reset, so the far end is asked with a lone bad frame before it is accused.
+    fn ungraceful_ending(&self) -> Option<&Event> {
+        let ending = || {
+            let mut session = Session::new(self.target.open().ok()?);
+            session.start(&self.target.config).ok()?;
+            let _ = session.send(Frame::write(UNKNOWN, [0; 8]));
+            session.expect_terminate(&[]).ok()?;
+            session.close();
+            Some(session.receive()).filter(|event| matches!(event, Event::Reset | Event::Silence))
+        };
+        self.profile.ungraceful_ending.get_or_init(|| self.with_client(ending).0).as_ref()
     }
 
     /// A server need not say how long its buffer is, so it is asked with honest pings before it is accused.
@@ -198,17 +234,25 @@ impl Fuzzer {
     }
 
     pub(super) fn ping(&self, timeout: Duration) -> Result<(), Untestable> {
-        let (attempt, start) = (|| self.with_client(|| self.try_ping(timeout)).0, Instant::now());
-        // A wait that ran so far over was suspended, and says nothing of a server.
+        self.unless_suspended(timeout, || self.with_client(|| self.try_ping(&self.target.config, timeout)).0)
+    }
+
+    /// Tries again after a wait that ran so far over that it was suspended, which says nothing of a server.
+    fn unless_suspended(
+        &self,
+        timeout: Duration,
+        attempt: impl Fn() -> Result<(), Untestable>,
+    ) -> Result<(), Untestable> {
+        let start = Instant::now();
         let was_suspended = || self.far_end() == Role::Responder && start.elapsed() > timeout * 3 / 2;
         attempt().or_else(|error| if was_suspended() { attempt() } else { Err(error) })
     }
 
-    fn try_ping(&self, timeout: Duration) -> Result<(), Untestable> {
+    fn try_ping(&self, config: &Config, timeout: Duration) -> Result<(), Untestable> {
         let mut session = Session::new(self.target.open()?);
         session.set_timeout(timeout);
         session.reset_on_drop();
-        session.start(&self.target.config).and_then(|_| session.ping()).map_err(Untestable::Ping)
+        session.start(config).and_then(|_| session.ping()).map_err(Untestable::Ping)
     }
 
     /// Tries a plain ping. If that fails, a server that the fuzzer started is put down.
@@ -229,10 +273,17 @@ impl Fuzzer {
 
     /// Starts the target, and waits until it serves.
     fn start(&self) -> Result<(), Untestable> {
+        self.start_until(|| self.try_ping(&self.target.config, self.target.timeout))
+    }
+
+    fn start_until<T>(&self, serves: impl Fn() -> Result<T, Untestable>) -> Result<T, Untestable> {
         self.process().map_or(Ok(()), |mut process| process.restart())?;
         let began = Instant::now();
         loop {
-            let Err(error) = self.try_ping(self.target.timeout) else { return Ok(()) };
+            let error = match serves() {
+                Ok(answer) => return Ok(answer),
+                Err(error) => error,
+            };
             let has_ended = self.process().is_some_and(|process| process.ends_within(Duration::ZERO));
             if has_ended || began.elapsed() >= self.target.recovery || self.target.is_cancelled() {
                 let Some(demise) = self.process().and_then(|mut process| process.stop()) else {

@@ -11,6 +11,8 @@ const CONTROL: [Field; 5] =
     [Field::Opcode, Field::Tagged, Field::Last, Field::DdpVersion, Field::RdmapVersion];
 const FRAMING: [Field; 6] =
     [Field::CrcFlip, Field::CrcFlip, Field::Crc, Field::UlpduLength, Field::Marker, Field::MarkerFlip];
+/// The operation code of CmpSwap (RFC 7306 5.2.1).
+const COMPARE_SWAP: u64 = 2;
 /// Mutation would otherwise grow cases without end.
 const MAX_STEPS: usize = 100;
 
@@ -149,6 +151,7 @@ impl<'a> Generator<'a> {
             2..6 => self.unusual(Base::EmptyWrite),
             6..9 => self.unusual(Base::EmptyRead),
             9 => self.access(),
+            12 if self.agent && self.dice.one_in(4) => self.immediate(),
             10 | 11 if self.agent => self.access(),
             _ => {
                 self.unusual(self.due());
@@ -163,6 +166,10 @@ impl<'a> Generator<'a> {
                 }
             }
         }
+    }
+
+    fn immediate(&mut self) {
+        self.steps.extend([Step::Frame(Recipe::plain(Base::Immediate)), Step::Wait]);
     }
 
     /// A length that fits a buffer.
@@ -238,7 +245,7 @@ impl<'a> Generator<'a> {
                     BufferName::Source
                 }
             }
-            (_, Base::Atomic) => BufferName::Open,
+            (_, Base::Atomic) => return self.atomic(),
             (BufferName::ReadOnly, Base::Write) | (BufferName::WriteOnly, Base::Read) => BufferName::Own,
             (BufferName::Foreign, _) => BufferName::Own,
             (buffer, _) => buffer,
@@ -246,7 +253,6 @@ impl<'a> Generator<'a> {
         let most = if self.agent { self.dice.pick(&[16, 600, 9000]) } else { 32 };
         let (len, gap) = (1 + self.dice.below(most) as i64, self.dice.below(most) as i64);
         let (offset, len) = match self.dice.below(4) {
-            _ if base == Base::Atomic => (Anchor::Due.plus(gap & !7), 8.into()),
             0 if !self.agent => (Anchor::Due.plus(0), Anchor::Size.plus(0)),
             1 => (Anchor::End.plus(-len), (len as u64).into()),
             _ => (Anchor::Due.plus(gap), (len as u64).into()),
@@ -255,6 +261,25 @@ impl<'a> Generator<'a> {
         if base == Base::Write && self.dice.one_in(2) {
             self.segment(&mut recipe);
         }
+        self.steps.push(Step::Frame(recipe));
+    }
+
+    /// Adds an atomic of either kind. Most share a few words, so that one finds what another has left.
+    fn atomic(&mut self) {
+        let words = self.dice.pick(&[1, 2, 1000]);
+        let offset = Anchor::Due.plus(8 * self.dice.below(words) as i64);
+        if self.dice.one_in(4) {
+            let [write, read] =
+                [Base::Write, Base::Read].map(|base| span(base, Some(BufferName::Open), offset, 8.into()));
+            self.steps.extend([Step::Frame(write), Step::Wait, Step::Frame(read)]);
+        }
+        let mut recipe = span(Base::Atomic, Some(BufferName::Open), offset, 8.into());
+        let mut operands = vec![Field::AtomicData, Field::AtomicMask];
+        if self.dice.one_in(2) {
+            recipe.changes.push((Field::AtomicCode, COMPARE_SWAP.into()));
+            operands.extend([Field::CompareData, Field::CompareMask]);
+        }
+        recipe.changes.extend(operands.into_iter().map(|field| (field, self.dice.edgy(64).into())));
         self.steps.push(Step::Frame(recipe));
     }
 
@@ -303,6 +328,13 @@ impl<'a> Generator<'a> {
             self.go(Step::HalfPing, Place::Middle);
         }
         let buffer = Some(self.buffer()).filter(|_| base != Base::Response);
+        if self.agent && base != Base::Read && self.dice.one_in(3) {
+            return self.overhang(base);
+        }
+        // Until an access inside rping's buffer has been honoured, a refusal may as well be over its rights.
+        if !self.agent && base != Base::Response && self.dice.one_in(2) {
+            self.steps.extend([Step::Frame(span(base, buffer, Anchor::Due.plus(0), 1.into())), Step::Wait]);
+        }
         let near = self.dice.pick(&[1, 2, 3, 4, 8, 16, 33]);
         let (offset, len) = match self.dice.below(9) {
             0 => (Anchor::Due.plus(0), Anchor::Size.plus(self.dice.pick(&[1, 1, 0, -1, 2, 16, 200]))),
@@ -333,6 +365,18 @@ impl<'a> Generator<'a> {
             self.segment(&mut recipe);
         }
         recipe
+    }
+
+    /// Fills one end of the agent's shared region, and gives a bad Write or atomic that must leave it alone.
+    fn overhang(&mut self, base: Base) -> Recipe {
+        let (open, inside) = (Some(BufferName::Open), self.dice.pick(&[4, 1, 7, 9, 15]));
+        let (filled, bad) = match self.dice.one_in(3) {
+            true if base == Base::Atomic => (Anchor::Due.plus(0), Anchor::Due.plus(inside)),
+            true => (Anchor::Due.plus(0), Anchor::Due.plus(inside - 16)),
+            false => (Anchor::End.plus(-24), Anchor::End.plus(-inside)),
+        };
+        self.steps.extend([Step::Frame(span(Base::Write, open, filled, 24.into())), Step::Wait]);
+        span(base, open, bad, 16.into())
     }
 
     /// A message at the edge of its receive buffer, of the range of MSNs, or of the queue's depth.

@@ -32,8 +32,6 @@ pub(super) struct Buffer {
     pub(super) valid: Right,
     /// It starts out with the agent's pattern.
     pub(super) patterned: bool,
-    /// Other connections change it, so its contents are never known.
-    pub(super) shared: bool,
     /// The bytes from the first one up to the last that was written or seen.
     cells: Vec<Cell>,
 }
@@ -67,7 +65,6 @@ impl Buffer {
             atomic: Right::Maybe,
             valid: Right::Yes,
             patterned: false,
-            shared: false,
             cells: Vec::new(),
         }
     }
@@ -101,14 +98,16 @@ impl Buffer {
 
     /// Placement has no order (RFC 5041 5.3), so two different bytes on their way to one place leave it unknown.
     pub(super) fn store(&mut self, start: usize, bytes: impl ExactSizeIterator<Item = Option<u8>>) {
-        if self.shared {
-            return;
-        }
         let missing = self.contents(self.cells.len()..self.cells.len().max(start + bytes.len()));
         self.cells.extend(missing.into_iter().map(|value| Cell { value, fresh: false }));
         for (cell, byte) in self.cells[start..].iter_mut().zip(bytes) {
             *cell = Cell { value: byte.filter(|_| !cell.fresh || cell.value == byte), fresh: true };
         }
+    }
+
+    /// Whether it has been written since the far end last caught up.
+    pub(super) fn is_fresh(&self) -> bool {
+        self.cells.iter().any(|cell| cell.fresh)
     }
 
     pub(super) fn forget(&mut self) {
@@ -123,6 +122,14 @@ pub(super) struct Memory {
     pub(super) doubtful: Vec<Stag>,
     /// The far end has shown every buffer that it means its peer to use.
     pub(super) is_complete: bool,
+    /// What the frame that the far end must refuse was aimed at.
+    pub(super) spared: Option<Spared>,
+}
+
+/// Bytes that a refused frame must leave as they are, in a region that another connection can read.
+pub(super) struct Spared {
+    pub(super) at: RemoteAddress,
+    pub(super) bytes: Vec<Option<u8>>,
 }
 
 impl Memory {
@@ -156,6 +163,20 @@ impl Memory {
     pub(super) fn find(&self, at: RemoteAddress) -> Option<&Buffer> {
         let same_stag = self.buffers.iter().filter(|buffer| buffer.at.stag == at.stag);
         same_stag.min_by_key(|buffer| at.offset.wrapping_sub(buffer.at.offset))
+    }
+
+    /// A segment is checked before any of it is placed (RFC 5041 7.1), and so is an atomic (RFC 7306 5.1.1).
+    pub(super) fn spare(&mut self, at: RemoteAddress, len: usize) {
+        let outlives = |buffer: &&Buffer| matches!(buffer.name, BufferName::Open | BufferName::ReadOnly);
+        let Some(buffer) = self.find(at).filter(outlives) else { return };
+        let from = i128::from(at.offset.wrapping_sub(buffer.at.offset) as i64);
+        let [start, end] = [from, from + len as i128].map(|edge| edge.clamp(0, buffer.len as i128) as usize);
+        let mut bytes = buffer.contents(start..end);
+        // The error may overtake a Write that came just before it.
+        let cells = bytes.iter_mut().zip(buffer.cells.iter().skip(start));
+        cells.filter(|(_, cell)| cell.fresh).for_each(|(byte, _)| *byte = None);
+        self.spared =
+            bytes.iter().any(Option::is_some).then(|| Spared { at: buffer.at + start as u64, bytes });
     }
 
     pub(super) fn is_near_known(&self, stag: Stag) -> bool {

@@ -24,6 +24,7 @@ mod script;
 mod service;
 mod shrink;
 mod triage;
+mod words;
 
 pub use self::campaign::{Campaign, Totals, Update};
 pub use self::file::ParseError;

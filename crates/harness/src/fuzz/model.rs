@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use iwarp_capture::Level;
 use iwarp_ddp::{Header, Target};
 use iwarp_rdmap::{AtomicRequest, Queue, Segment};
 
@@ -10,6 +11,7 @@ use super::demand::{Demand, Flaw};
 use super::memory::{Assembly, Buffer, Memory, Reach, Right};
 use super::script::BufferName;
 use super::service::{Program, Service, Stage};
+use super::words::{Operation, WORD, Words};
 use crate::lawful::BadFrame::{self, *};
 use crate::{Opcode, ReadRequest, RemoteAddress, Stag};
 
@@ -32,8 +34,10 @@ pub(super) struct Framing {
 
 /// An answer that the far end's RDMAP layer owes.
 pub(super) enum Answer {
-    Read { sink: RemoteAddress, source: Option<(BufferName, usize)>, bytes: Vec<Option<u8>> },
-    Atomic { id: u32 },
+    /// `level` says how firmly the RFCs prescribe the bytes.
+    Read { sink: RemoteAddress, source: Option<(BufferName, usize)>, bytes: Vec<Option<u8>>, level: Level },
+    /// There is no `operation` to judge if a Write may have come between.
+    Atomic { id: u32, operation: Option<Operation> },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,6 +51,7 @@ enum Access {
 pub(super) struct Model {
     pub(super) demand: Demand,
     pub(super) memory: Memory,
+    pub(super) words: Words,
     pub(super) service: Service,
     pub(super) answers: VecDeque<Answer>,
     /// How many Reads and atomics the far end serves at once.
@@ -70,8 +75,20 @@ impl Model {
         ird: usize,
         serves_reads: bool,
     ) -> Self {
-        let (demand, answers, assemblies, unfinished, has_payload) = Default::default();
-        Self { demand, memory, service, answers, ird, serves_reads, msn, assemblies, unfinished, has_payload }
+        let (demand, words, answers, assemblies, unfinished, has_payload) = Default::default();
+        Self {
+            demand,
+            memory,
+            words,
+            service,
+            answers,
+            ird,
+            serves_reads,
+            msn,
+            assemblies,
+            unfinished,
+            has_payload,
+        }
     }
 
     /// The MSN that the far end expects on its next Read Request.
@@ -139,6 +156,7 @@ impl Model {
     /// The far end may have acted on frames whose effects this model has not followed.
     fn go_blind(&mut self) {
         self.service.lose();
+        self.memory.spared = None;
         self.disturb(|_, _| true);
     }
 
@@ -148,13 +166,23 @@ impl Model {
         self.service.lose();
     }
 
-    /// A Read that has not been answered may or may not see a later change to its source (RFC 5040 5.5).
+    /// A Read or atomic that has not been answered may or may not see a later change (RFC 5040 5.5).
     fn disturb(&mut self, overlaps: impl Fn(BufferName, Range<usize>) -> bool) {
         for answer in &mut self.answers {
-            if let Answer::Read { source, bytes, .. } = answer
-                && source.take_if(|(name, start)| overlaps(*name, *start..*start + bytes.len())).is_some()
-            {
-                bytes.fill(None);
+            match answer {
+                Answer::Read { source, bytes, .. } => {
+                    if source.take_if(|(name, start)| overlaps(*name, *start..*start + bytes.len())).is_some()
+                    {
+                        bytes.fill(None);
+                    }
+                }
+                Answer::Atomic { operation, .. } => {
+                    if let Some(lost) =
+                        operation.take_if(|it| overlaps(BufferName::Open, it.start..it.start + WORD))
+                    {
+                        self.words.forget(lost.start..lost.start + WORD);
+                    }
+                }
             }
         }
     }
@@ -274,6 +302,10 @@ impl Model {
         if matches!(right, Right::Maybe | Right::Tried) || valid == Right::Maybe {
             self.demand.may_object("an access that may not be granted", &[stag, rights].concat());
         }
+        // Other flaws, such as a bad CRC or opcode, may be found only after the payload has been placed.
+        if access != Access::Read && (right == Right::No || matches!(reach, Reach::PastEnd | Reach::Wraps)) {
+            self.memory.spare(at, len);
+        }
         let Reach::Inside(range) = reach else { return None };
         // A server's sink keeps its rights only while its Read is outstanding.
         if is_asked
@@ -292,6 +324,9 @@ impl Model {
     fn store(&mut self, name: BufferName, start: usize, bytes: impl ExactSizeIterator<Item = Option<u8>>) {
         let end = start + bytes.len();
         self.disturb(|read, range| read == name && range.start < end && start < range.end);
+        if name == BufferName::Open {
+            self.words.forget(start..end);
+        }
         if let Some(buffer) = self.memory.named_mut(name) {
             buffer.store(start, bytes);
         }
@@ -409,17 +444,17 @@ impl Model {
         match message {
             Some(request) if queue == Queue::Request => self.request(opcode, &request),
             _ if self.demand.is_final() => {}
-            Some(message) => self.deliver(Some(message).filter(|_| opcode.is_send())),
+            Some(message) => self.deliver(opcode, message),
             None => self.demand.unsettle("a message whose segments overlap or leave a hole"),
         }
     }
 
-    fn deliver(&mut self, message: Option<Vec<u8>>) {
+    fn deliver(&mut self, opcode: Opcode, message: Vec<u8>) {
         if self.service.program != Program::Agent {
             self.disturb(|_, _| true);
         }
         let would_read = self.service.program == Program::Server && self.service.stage == Stage::Start;
-        if !self.service.deliver(message, &mut self.memory) {
+        if !self.service.deliver(opcode, message, &mut self.memory) {
             self.confuse("a message that the far end's program may not understand");
         } else if would_read && !self.serves_reads {
             self.confuse("a ping on a connection that allows no Read");
@@ -445,8 +480,9 @@ impl Model {
             (Some(read), _) if opcode == Opcode::ReadRequest => self.read(&read),
             (_, Some(atomic)) => {
                 // No MUST has a receiver ignore the fields that the operation does not use (RFC 7306 5.2.1).
-                self.demand.is_discouraged |= atomic.encode()[..] != *body;
-                self.atomic(&atomic)
+                let is_discouraged = atomic.encode()[..] != *body;
+                self.demand.is_discouraged |= is_discouraged;
+                self.atomic(&atomic, if is_discouraged { Level::Should } else { Level::Must })
             }
             _ if body.len() == AtomicRequest::LEN => return self.demand.flaw("atomic-code", &[AtomicCode]),
             _ => None,
@@ -455,10 +491,10 @@ impl Model {
     }
 
     fn read(&mut self, read: &ReadRequest) -> Option<Answer> {
-        let (sink, len) = (read.sink, read.len as usize);
+        let (sink, len, level) = (read.sink, read.len as usize, Level::Must);
         // An empty Read's source is never checked (RFC 5040 5.2.1).
         if len == 0 {
-            return Some(Answer::Read { sink, source: None, bytes: Vec::new() });
+            return Some(Answer::Read { sink, source: None, bytes: Vec::new(), level });
         }
         if sink.offset.checked_add(len as u64).is_none() {
             self.demand.unsettle("a Read whose sink wraps");
@@ -466,21 +502,36 @@ impl Model {
         let (name, range) = self.access(Access::Read, read.source, len)?;
         Some(match self.memory.named(name).filter(|_| !self.service.is_lost) {
             Some(buffer) => {
-                Answer::Read { sink, source: Some((name, range.start)), bytes: buffer.contents(range) }
+                Answer::Read { sink, source: Some((name, range.start)), bytes: buffer.contents(range), level }
             }
-            None => Answer::Read { sink, source: None, bytes: vec![None; len] },
+            None => Answer::Read { sink, source: None, bytes: vec![None; len], level },
         })
     }
 
-    fn atomic(&mut self, atomic: &AtomicRequest) -> Option<Answer> {
-        let landing = self.access(Access::Atomic, atomic.target, 8);
+    fn atomic(&mut self, atomic: &AtomicRequest, level: Level) -> Option<Answer> {
+        let landing = self.access(Access::Atomic, atomic.target, WORD);
         // Only the agent's tagged offsets are known to be aligned as its memory is.
         if !atomic.target.offset.is_multiple_of(8) && self.service.program == Program::Agent {
             self.demand.flaw("misaligned", &[Misaligned]);
+            self.memory.spare(atomic.target, WORD);
         }
-        let (name, range) = landing?;
-        self.store(name, range.start, [None; 8].into_iter());
-        Some(Answer::Atomic { id: atomic.id })
+        let ((name, range), id) = (landing.filter(|_| !self.demand.is_final())?, atomic.id);
+        if name != BufferName::Open {
+            self.store(name, range.start, [None; WORD].into_iter());
+            return Some(Answer::Atomic { id, operation: None });
+        }
+        // A Read should not see an atomic that comes behind it (RFC 7306 7).
+        for answer in &mut self.answers {
+            if let Answer::Read { source: Some((BufferName::Open, start)), bytes, level, .. } = answer
+                && *start < range.end
+                && range.start < *start + bytes.len()
+            {
+                *level = Level::Should;
+            }
+        }
+        self.memory.named_mut(name)?.store(range.start, [None; WORD].into_iter());
+        let operation = Some(Operation { start: range.start, atomic: atomic.operation, level });
+        Some(Answer::Atomic { id, operation })
     }
 
     /// A receiver must stop at a Terminate, and not object to it (RFC 5040 5.4).

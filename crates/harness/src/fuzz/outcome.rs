@@ -28,6 +28,8 @@ pub enum Fault {
     Corrupted,
     /// It gave up the connection over a bad frame, but sent no Terminate.
     NoTerminate,
+    /// It sent a Terminate, but did not then close gracefully.
+    NoClose,
 }
 
 /// Something wrong with the far end.
@@ -65,6 +67,7 @@ impl Finding {
             Fault::Overrun => "overrun",
             Fault::Corrupted => "corrupted",
             Fault::NoTerminate => "no-terminate",
+            Fault::NoClose => "no-close",
         };
         format!("{fault}-{}", self.rule)
     }
@@ -119,6 +122,10 @@ pub(super) struct Trace {
     pub(super) timed_out: bool,
     /// The far end gave up the connection, or fell silent.
     pub(super) was_stopped: bool,
+    /// A reset or silence followed the far end's Terminate.
+    pub(super) is_ungraceful: bool,
+    /// The verdict may rest on memory that other connections change too.
+    pub(super) has_shared: bool,
     /// The pings that came to their end.
     pub(super) pings: u32,
     /// What the last demand on the far end rested on.

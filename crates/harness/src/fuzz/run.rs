@@ -10,11 +10,12 @@ use iwarp_rdmap::Queue;
 
 use super::demand::Verdict;
 use super::exchange::Exchange;
-use super::memory::Memory;
+use super::memory::{Memory, Spared};
 use super::model::Model;
 use super::outcome::{Fault, Finding, Run};
-use super::script::Connection;
-use super::service::{Profile, Service};
+use super::script::{BufferName, Connection};
+use super::service::{self, Profile, Service};
+use crate::check::NEXT_CONNECTION;
 use crate::check::agent::Agent;
 use crate::{Config, Event, Mismatch, Peer, Role, StartupField, StartupFrame, Target};
 
@@ -53,13 +54,11 @@ impl Pace {
 
 pub(super) fn run(target: &Target, profile: &Profile, connection: &Connection, pace: Pace) -> Run {
     let (capture, mut run) = (InMemory::default(), Run::empty());
-    let opened =
-        target.open().and_then(|mut peer| peer.record(&Writer::new(capture.clone())?).map(|()| peer));
-    let mut peer = match opened {
-        Ok(peer) => peer,
+    let opened = Writer::new(capture.clone()).and_then(|writer| Ok((open(target, &writer, pace)?, writer)));
+    let (mut peer, writer) = match opened {
+        Ok(opened) => opened,
         Err(error) => return Run { unjudged: Some(format!("a connection that failed: {error}")), ..run },
     };
-    peer.set_timeout(pace.timeout);
     let mut config = target.config.clone();
     (config.revision, config.crc, config.markers) = (connection.revision, connection.crc, connection.markers);
     (config.ird, config.ord) = (connection.ird, connection.ord.unwrap_or(config.ord));
@@ -67,7 +66,7 @@ pub(super) fn run(target: &Target, profile: &Profile, connection: &Connection, p
 
     let trace = &mut run.trace;
     (trace.connected, trace.port) = (true, peer.stream().local_addr().map_or(0, |address| address.port()));
-    let (mut was_legal, mut their_revision) = (connection.startup.is_empty(), 0);
+    let (mut was_legal, mut their_revision, mut spared) = (connection.startup.is_empty(), 0, None);
     let verdict = match was_legal.then(|| start(&mut peer, profile, connection, &config, &mut their_revision))
     {
         None => damaged_startup(&mut peer, profile, connection, &config),
@@ -78,7 +77,10 @@ pub(super) fn run(target: &Target, profile: &Profile, connection: &Connection, p
             (trace.started, trace.timed_out, was_legal) = (true, exchange.timed_out, exchange.was_legal);
             (trace.reason, trace.states) = (exchange.model.demand.reason(), exchange.states);
             (trace.was_stopped, trace.pings) = (exchange.was_stopped, exchange.model.service.pings);
-            trace.stags = exchange.model.memory.stags().collect();
+            let memory = &mut exchange.model.memory;
+            (trace.stags, spared) = (memory.stags().collect(), memory.spared.take());
+            trace.has_shared = memory.named(BufferName::Open).is_some_and(|open| open.touched() > 0);
+            trace.is_ungraceful = exchange.is_ungraceful;
             verdict
         }
     };
@@ -104,12 +106,37 @@ pub(super) fn run(target: &Target, profile: &Profile, connection: &Connection, p
         (Verdict::Passed, None) => {}
     }
     run.trace.timed_out |= run.finding.as_ref().is_some_and(|finding| finding.fault == Fault::Silent);
+    run.transcript = peer.transcript().to_vec();
     // A reset leaves no port in TIME-WAIT.
     peer.reset_on_drop();
-    run.transcript = peer.transcript().to_vec();
     drop(peer);
+    if let Some(spared) = spared.filter(|_| run.finding.is_none())
+        && let Ok(witness) = open(target, &writer, pace)
+    {
+        look_back(witness, &target.config, spared, &mut run);
+    }
+    drop(writer);
     run.capture = std::mem::take(&mut capture.bytes());
     run
+}
+
+fn open(target: &Target, writer: &Writer, pace: Pace) -> io::Result<Peer> {
+    let mut peer = target.open()?;
+    peer.record(writer)?;
+    peer.set_timeout(pace.timeout);
+    Ok(peer)
+}
+
+/// Reads on a second connection what a refused frame was aimed at.
+fn look_back(mut witness: Peer, config: &Config, Spared { at, bytes }: Spared, run: &mut Run) {
+    witness.reset_on_drop();
+    match Agent::new(&mut witness, config).and_then(|mut agent| agent.read(at, bytes.len() as u32)) {
+        Ok(seen) => run.finding = service::compare("by-refused-frame", bytes.into_iter(), &seen).err(),
+        Err(_) => run.unjudged = Some("memory that a second connection could not read".into()),
+    }
+    run.unjudged.take_if(|_| run.finding.is_some());
+    run.transcript.push(NEXT_CONNECTION.into());
+    run.transcript.extend_from_slice(witness.transcript());
 }
 
 /// Every run is recorded, since one that kills the far end may never be repeated.

@@ -8,7 +8,7 @@ use super::outcome::{Fault, Finding};
 use super::script::{BufferName, Connection};
 use crate::check::agent::{self, Agent};
 use crate::rping::{self, MESSAGE_LEN, TEXT_LEN};
-use crate::{Config, Mismatch, Opcode, ReadRequest, RemoteAddress, Role, Stag};
+use crate::{Config, Event, Mismatch, Opcode, ReadRequest, RemoteAddress, Role, Stag};
 
 /// This side's buffers, as it advertises them to a server.
 const SOURCE: RemoteAddress = RemoteAddress::new(Stag(0x0a0b_0c01), 0x1_0000_1000);
@@ -18,8 +18,6 @@ pub(super) const MAX_BUFFER: usize = 1 << 20;
 /// The longest text that rping takes. A buffer that holds this much may hold more.
 pub(super) const MAX_TEXT: usize = u16::MAX as usize;
 const AGENT_RECEIVES: u32 = 16;
-/// The bytes before the message in the agent's report.
-const REPORT_LEN: usize = 16;
 
 /// What is known of a target before any case.
 #[derive(Clone, Debug)]
@@ -34,6 +32,8 @@ pub(super) struct Profile {
     pub(super) measured_size: OnceLock<usize>,
     /// Whether a plain ping works behind a Send as the RTR, once that has been in dispute.
     pub(super) takes_send_rtr: OnceLock<bool>,
+    /// What follows its Terminate in place of a close, once that has been in dispute.
+    pub(super) ungraceful_ending: OnceLock<Option<Event>>,
     /// STags that it has shown, and may use on every connection.
     pub(super) stags: Vec<Stag>,
 }
@@ -47,6 +47,7 @@ impl Profile {
             size: TEXT_LEN,
             measured_size: OnceLock::new(),
             takes_send_rtr: OnceLock::new(),
+            ungraceful_ending: OnceLock::new(),
             stags: Vec::new(),
         }
     }
@@ -79,8 +80,8 @@ enum Owed {
     /// A server's Write of the text, if that is known.
     Echo(Option<Vec<u8>>),
     Advert(BufferName),
-    /// The agent's report of a message, if that is known.
-    Report(Option<Vec<u8>>),
+    /// The agent's report of a message.
+    Report(Opcode, Vec<u8>),
 }
 
 pub(super) struct Service {
@@ -142,7 +143,7 @@ impl Service {
             let mut buffer = Buffer::new(name, at, agent::REGION as usize);
             (buffer.read, buffer.write, buffer.atomic) = (read, write, atomic);
             buffer.patterned = matches!(name, Own | ReadOnly);
-            (buffer.shared, buffer.valid) = (!buffer.patterned, if name == Foreign { No } else { Yes });
+            buffer.valid = if name == Foreign { No } else { Yes };
             memory.add(buffer);
         }
         memory.doubtful.push(agent.own.stag);
@@ -200,15 +201,14 @@ impl Service {
         [&at.offset.to_be_bytes()[..], &at.stag.0.to_be_bytes(), &len.to_be_bytes()].concat()
     }
 
-    /// The program gets a message, of which `None` says that it is no plain Send. Returns whether the
-    /// program is bound to go on.
-    pub(super) fn deliver(&mut self, message: Option<Vec<u8>>, memory: &mut Memory) -> bool {
+    /// The program gets a Send or Immediate Data. Returns whether the program is bound to go on.
+    pub(super) fn deliver(&mut self, opcode: Opcode, message: Vec<u8>, memory: &mut Memory) -> bool {
         self.receives -= 1;
-        let is_plain = message.as_ref().is_some_and(|message| *message == self.message());
+        let is_plain = opcode.is_send() && message == self.message();
         let owed = match (self.program, self.stage) {
             // A message that starts with "!" may be a command.
-            (Program::Agent, _) if message.as_ref().is_some_and(|bytes| bytes.starts_with(b"!")) => None,
-            (Program::Agent, _) => Some(vec![Owed::Report(message)]),
+            (Program::Agent, _) if opcode.is_send() && message.starts_with(b"!") => None,
+            (Program::Agent, _) => Some(vec![Owed::Report(opcode, message)]),
             (Program::Server, Stage::End) => {
                 memory.named_mut(BufferName::Sink).into_iter().for_each(Buffer::forget);
                 is_plain.then(|| vec![Owed::Echo(self.held.take()), Owed::GoAhead(Stage::Start)])
@@ -298,15 +298,35 @@ impl Service {
                 memory.is_complete = name == BufferName::Sink;
                 self.stage = if name == BufferName::Sink { Stage::End } else { Stage::Start };
             }
-            Some(Owed::Report(Some(sent))) => {
-                compare("send", sent.into_iter().map(Some), message.get(REPORT_LEN..).unwrap_or_default())?;
-            }
-            Some(Owed::Report(None)) | None => {}
+            Some(Owed::Report(opcode, sent)) => check_report(opcode, sent, message)?,
+            None => {}
         }
         self.receives += 1;
         self.pings += u32::from(self.stage == Stage::Start);
         Ok(())
     }
+}
+
+/// The agent's report must show what was sent. It need not name an invalidated STag.
+fn check_report(opcode: Opcode, sent: Vec<u8>, report: &[u8]) -> Result<(), Finding> {
+    let report =
+        agent::parse_report(report.to_vec()).map_err(|why| Finding::new(Fault::Malformed, "ping", why))?;
+    let wrong = |rule| {
+        let (immediate, invalidated) = (report.immediate, report.invalidated);
+        let detail =
+            format_args!("a {opcode} completed with immediate {immediate:x?} and STag {invalidated:x?}");
+        Err(Finding::new(Fault::Corrupted, rule, detail))
+    };
+    if !opcode.is_send() {
+        // Verbs shows 32 of the 64 bits, and devices differ on which.
+        let is_shown =
+            report.immediate.is_some_and(|value| sent.chunks(4).any(|half| half == value.to_be_bytes()));
+        return if is_shown { Ok(()) } else { wrong("immediate") };
+    }
+    if report.immediate.is_some() || report.invalidated.is_some() && !opcode.invalidates() {
+        return wrong("send");
+    }
+    compare("send", sent.into_iter().map(Some), &report.data)
 }
 
 /// The far end must have sent back these bytes, where they are known.
