@@ -4,6 +4,7 @@ use iwarp_harness::Field::{self, *};
 use iwarp_harness::check::{Level, Runner, Verdict, cases};
 use iwarp_harness::fuzz::Fuzzer;
 use iwarp_harness::{Frame, Target};
+use iwarp_tests::scaled;
 
 use crate::ping_server;
 use crate::relay::Flaw::{self, Reply, Request, Sends, Takes};
@@ -111,7 +112,8 @@ fn taking_a_bad_frame_breaks_a_must() {
 #[test]
 fn each_is_found_by_the_fuzzer() {
     let server = ping_server("");
-    for (flaw, id, signature) in FLAWS {
+    // The quick form takes every fourth flaw, which leaves some of each group.
+    for (flaw, id, signature) in FLAWS.into_iter().skip(scaled(1, 0)).step_by(scaled(4, 1)) {
         let fuzzer = Fuzzer::new(Target::server(relay(server.address, flaw))).unwrap();
         let mut findings = (0..10_000).filter_map(|index| fuzzer.run(&fuzzer.script(1, index)).finding);
         assert!(findings.any(|finding| finding.signature().starts_with(signature)), "{id}");

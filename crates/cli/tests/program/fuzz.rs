@@ -184,7 +184,7 @@ fn files_of_version_1_send_the_bytes_that_they_always_did() {
 #[test]
 fn distinct_crashes_stay_distinct_and_carry_their_signal_and_stderr() {
     let folder = tempfile::tempdir().unwrap();
-    let flags = format!("--seed 24252 --cases 300 --timeout 10 --json --out {}", folder.path().display());
+    let flags = format!("--seed 24252 --cases 700 --timeout 10 --json --out {}", folder.path().display());
     // The first two die of the same signal, and without a word.
     let run = fuzz(&flags, "three-steps,send-without-receive,read-queue-overflow").exits(1);
     let (deaths, found) = (run.json()[0]["deaths"].as_u64().unwrap(), results(run));
