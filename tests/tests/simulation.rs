@@ -32,6 +32,12 @@ fn random_exchanges_follow_the_model() {
 }
 
 #[test]
+fn a_send_that_damage_has_made_up_times_out() {
+    sim::run_with_any_damage(&mut Dice::seeded(38_379));
+    sim::run(&mut Dice::seeded(2192), Some((0, 19, Damage::Flip(8))));
+}
+
+#[test]
 fn damage_at_every_offset_places_nothing_wrong_and_loses_no_completion() {
     let short = (0..).map(|seed| (seed, sim::run(&mut Dice::seeded(seed), None)));
     let short = short.filter(|(_, sent)| sent.iter().all(|len| (200..800).contains(len)));

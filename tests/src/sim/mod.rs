@@ -139,7 +139,7 @@ pub fn run(dice: &mut Dice<'_>, damage: Option<(usize, usize, Damage)>) -> [usiz
         pipes[side].damage = Some((at, damage));
     }
     let (mss, quantum) = (dice.pick(&[100, 536, 1460, 65_483]), scale * dice.pick(&[40, 700, 1 << 16]));
-    let mut rooms = [1, 0].map(|peer| plans[peer].messages().map(|step| step.data.len()));
+    let mut rooms = [1, 0].map(|peer| plans[peer].messages().map(|step| step.data.len()).peekable());
     let (hasty, mut idle) = (dice.one_in(4), [false; 2]);
     let (locks_memory, beats) = (dice.one_in(3), dice.one_in(4));
     ends.iter().for_each(|end| end.host.lender.raw.set(dice.one_in(2)));
@@ -183,8 +183,10 @@ pub fn run(dice: &mut Dice<'_>, damage: Option<(usize, usize, Damage)>) -> [usiz
         let [output, input] = pipes.get_disjoint_mut([side, 1 - side]).unwrap();
         end.budget = dice.pick(&[0, 3000, 256 << 10, 1 << 20]);
         moved |= end.turn(&mut Wire { input, output, quantum: dice.range(1..=quantum), mss });
+        // Without CRC, damage can make a Send for which the plan has no receive. A timer ends that wait.
+        let is_owed_a_receive = rooms.each_mut().map(|rooms| damage.is_none() || rooms.peek().is_some());
         // A side that waits only for its own host is not idle.
-        moved |= end.stream.is_paused() || needs_receive(end);
+        moved |= end.stream.is_paused() || needs_receive(end) && is_owed_a_receive[side];
         if moved {
             idle = [false; 2]
         } else {
@@ -192,7 +194,8 @@ pub fn run(dice: &mut Dice<'_>, damage: Option<(usize, usize, Damage)>) -> [usiz
         }
         if idle == [true; 2] {
             idle = [false; 2];
-            assert!(!ends.iter().any(|end| end.stream.is_stalled()), "a response waits behind a Send");
+            let is_stuck = |side: usize| ends[side].stream.is_stalled() && is_owed_a_receive[side];
+            assert!(!is_stuck(0) && !is_stuck(1), "a response waits behind a Send");
             if !ends[side].stream.is_closing() && ends[side].host.ending.is_none() {
                 let End { stream, host, .. } = &mut ends[side];
                 stream.close(host);
