@@ -29,8 +29,6 @@ pub struct Config {
     pub smb_direct_depths: bool,
     /// Allow private data beyond [`SAFE_PRIVATE_DATA`], up to the RFC's limit.
     pub long_private_data: bool,
-    /// Request an ORD of 0 as it is, without adding a slot for a Read RTR.
-    pub zero_ord: bool,
     /// The most that an initiator's ORD comes to if the Reply has no enhanced word.
     pub rev1_max_ord: u16,
     /// Inbound Read depth, up to [`MAX_READ_DEPTH`].
@@ -49,7 +47,6 @@ impl Default for Config {
             rev1_read_rtr: false,
             smb_direct_depths: false,
             long_private_data: false,
-            zero_ord: false,
             rev1_max_ord: MAX_READ_DEPTH,
             ird: 32,
             ord: 32,
@@ -102,7 +99,7 @@ impl Config {
             rtr: self.rtr,
             ird: self.ird,
             // The responder must keep a slot for a Read RTR.
-            ord: self.ord.max((self.rtr.contains(Rtr::Read) && !self.zero_ord).into()),
+            ord: self.ord.max(self.rtr.contains(Rtr::Read).into()),
         });
         self.frame(Role::Initiator, self.revision, enhanced, (self.ird, self.ord), private_data)
     }
@@ -135,11 +132,6 @@ impl Config {
         }
         if word.peer_to_peer {
             settled.rtr = Some(self.rtr.common(word.rtr).ok_or(NegotiationError::NoMatchingRtr)?);
-        }
-        // Adapters add the RTR's slot themselves. Linux siw does not, and would answer the Read with a Terminate,
-        // but it takes any FPDU as the RTR.
-        if settled.rtr == Some(Rtr::Read) && word.ird == 0 && self.zero_ord && self.ord == 0 {
-            settled.rtr = Some(Rtr::Write);
         }
         Ok(settled)
     }

@@ -172,9 +172,7 @@ fn options() -> Result<ConnectionOptions> {
         // qperf leaves Sends that its peer will never receive, and expects the disconnect within 5 s.
         .close_timeout(Duration::from_secs_f64(seconds("IWARP_CLOSE_TIMEOUT")?.unwrap_or(2.0)))
         // librdmacm allows 255 bytes, so the program has chosen.
-        .long_private_data(true)
-        // A target sizes its queues by the depths that it is told, so they go out as the program gave them.
-        .zero_ord(true))
+        .long_private_data(true))
 }
 
 /// Turns the device's events into those of verbs.

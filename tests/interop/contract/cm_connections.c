@@ -92,9 +92,12 @@ CASE(the_largest_value_leaves_a_depth_open, BOTH)
 	depths_come_to(DEPTHS(RDMA_MAX_RESP_RES), DEPTHS(RDMA_MAX_RESP_RES), 128, 128);
 }
 
-CASE(depths_of_zero_stay_zero, BOTH)
+/* siw offers no RTR, and so asks for no slot. */
+CASE(depths_of_zero_stay_zero_but_for_the_slot_of_the_rtr, OURS)
 {
-	depths_come_to(DEPTHS(0), DEPTHS(0), 0, 0);
+	request(DEPTHS(0));
+	struct rdma_conn_param told = await(server.events, RDMA_CM_EVENT_CONNECT_REQUEST).param.conn;
+	CHECK(told.initiator_depth == 0 && told.responder_resources == 1);
 }
 
 /* The setting is ours. */

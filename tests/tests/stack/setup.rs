@@ -309,21 +309,6 @@ fn a_bound_socket_gives_the_connection_its_port_even_if_the_listener_is_late() {
 }
 
 #[test]
-fn an_ord_of_zero_can_be_stated_and_then_the_rtr_suits_the_responder() {
-    let request = |config: &iwarp_mpa::Config| config.request(b"").unwrap();
-    let mut config = iwarp_mpa::Config::default();
-    config.ord = 0;
-    assert_eq!(request(&config).enhanced.unwrap().ord, 1);
-    config.zero_ord = true;
-    assert_eq!(request(&config).enhanced.unwrap().ord, 0);
-
-    let (mut reply, _) = config.accept(&request(&config), b"").unwrap();
-    assert_eq!(config.conclude(&request(&config), &reply).unwrap().rtr, Some(Rtr::Read));
-    reply.enhanced.as_mut().unwrap().ird = 0;
-    assert_eq!(config.conclude(&request(&config), &reply).unwrap().rtr, Some(Rtr::Write));
-}
-
-#[test]
 fn the_type_of_service_reaches_sockets_of_both_families() {
     for address in [LOOPBACK, "[::1]:0"] {
         let socket = TcpListener::bind(address).unwrap();

@@ -81,13 +81,6 @@ impl ConnectionOptions {
         self
     }
 
-    /// Whether a Request states an ORD of 0 as it is. By default it asks for 1 if it offers a Read RTR, so that the
-    /// responder keeps a slot for that. If a responder then keeps none, the RTR is an empty Write instead.
-    pub fn zero_ord(mut self, state: bool) -> Self {
-        self.mpa.zero_ord = state;
-        self
-    }
-
     /// Lowers an initiator's ORD to `depth` if the responder turns out to state no IRD, as in revision 1.
     pub fn rev1_max_ord(mut self, depth: u16) -> Self {
         self.mpa.rev1_max_ord = depth;
