@@ -4,7 +4,7 @@
 //!
 //! Every function here trusts its caller as rdma-core does: pointers are valid for their type, handles are
 //! ones that this library made and has not destroyed, and no handle is destroyed while another call uses
-//! it. "By the C contract" in a safety comment means that. Inside the crate, a [`ffi::Handle`] carries that promise
+//! it. "By the C contract" in a safety comment means that. Inside the crate, a `ffi::Handle` carries that promise
 //! for an object, and a function that follows any other pointer of the program's is `unsafe`.
 
 #[macro_use]
