@@ -90,6 +90,20 @@ fn confirm(decoder: &Decoder, mut bytes: &[u8], last: bool) -> Option<bool> {
     }
 }
 
+/// Whether other words of the FPDU in `wire` would do for its markers, as well as those that `decoder` takes.
+/// A CRC cannot tell, since it covers markers and payload alike (RFC 5044 4.4).
+pub(crate) fn has_rival_markers(decoder: &Decoder, wire: &[u8]) -> bool {
+    let fits = |shift: u64| {
+        let fpdu = Decoder::at(decoder.framing(), decoder.offset() + shift).peek(wire);
+        fpdu.is_some_and(|fpdu| {
+            fpdu.wire().len() == wire.len()
+                && fpdu.markers().next().is_some()
+                && fpdu.verify_markers().is_ok()
+        })
+    };
+    decoder.framing().markers && (4..MARKER_INTERVAL as u64).step_by(4).any(fits)
+}
+
 /// Whether `bytes` starts with a plausible header, and with an FPDU whose CRC and markers are right.
 pub(crate) fn looks_right(decoder: &Decoder, bytes: &[u8]) -> Option<bool> {
     let plausible = starts_plausibly(decoder, bytes)?;

@@ -6,7 +6,7 @@ use std::mem;
 
 use iwarp_mpa::{Decoder, FpduError, Negotiated, Role, StartupError, StartupFrame};
 
-use crate::hunt::{Hunt, Stray, guess, hunt, is_real, looks_right, starts_plausibly};
+use crate::hunt::{Hunt, Stray, guess, has_rival_markers, hunt, is_real, looks_right, starts_plausibly};
 use crate::probation::Probation;
 use crate::rules::{Findings, Rules, check_reply, check_startup};
 use crate::{CrcStatus, Fpdu, Item, Note, Side, Violation};
@@ -320,13 +320,17 @@ impl Conversation {
             found.must("marker-reserved", "RFC 5044 4.2", "reserved bits are set in a marker");
         }
         let sound = crc.is_ok() && markers.is_ok();
+        // An FPDU that can be read in two ways is no evidence for the framing, nor against its sender.
+        let ambiguous = stream.probation.is_some_and(|probation| !probation.knows_markers())
+            && has_rival_markers(&decoder, fpdu.wire());
         if let Some(probation) = &mut stream.probation
             && sound
+            && !ambiguous
             && probation.passes(&fpdu, decoder.framing(), fpdu.wire().len() == bytes.len())
         {
             stream.probation = None;
         }
-        let sure = stream.probation.is_none() || decoder.framing().crc;
+        let sure = stream.probation.is_none() || decoder.framing().crc && !ambiguous;
         if sound && fpdu.pad().iter().any(|byte| *byte != 0) {
             found.must("pad", "RFC 5044 4.1", "the pad is not zero");
         }

@@ -56,7 +56,9 @@ fn a_skewed_merge_loses_nothing_and_accuses_nobody() {
 #[test]
 fn a_lossy_capture_accuses_nobody() {
     let (mut sent, mut seen) = (0, 0);
-    for (seed, framing, payload) in cases(iwarp_tests::scaled(10, 200) as u64) {
+    // In this case a word of payload fits as a marker, in the first FPDU that is found.
+    let false_marker = cases(19).filter(|(seed, ..)| *seed == 303);
+    for (seed, framing, payload) in false_marker.chain(cases(iwarp_tests::scaled(10, 200) as u64)) {
         let (traffic, mut rng) = (Traffic::lawful(seed, framing, payload), Rng::with_seed(!seed));
         let mut packets = traffic.packets[if rng.bool() { 0 } else { rng.usize(..12) }..].to_vec();
         let loss = rng.u8(1..15);
@@ -153,6 +155,28 @@ fn good_fpdus_in_a_payload_do_not_make_the_next_one_the_senders_fault() {
             .send(Side::Client, vec![Frame::write(AT, payload), Frame::write(AT, [7; 4]), small(), small()]);
         traffic.packets.remove(4);
         assert_eq!(judge(&traffic.packets, WHOLE).0, [], "{seed}");
+    }
+}
+
+#[test]
+fn payload_that_fits_as_markers_does_not_settle_their_places() {
+    for (crc, reserved) in [(true, 0), (true, 1 << 16), (false, 0), (false, 1 << 16)] {
+        // Each word holds its own place in the FPDU, if one marker comes before it in each 512 bytes.
+        let decoy: Vec<u8> = (16..1016u32)
+            .step_by(4)
+            .flat_map(|at| (reserved + at + 4 + at / 512 * 4).to_be_bytes())
+            .collect();
+        for lead in (0..512).step_by(36) {
+            let mut traffic = Traffic::start(1, Framing { crc, markers: true }, Payload::Random);
+            traffic.aligned = true;
+            traffic.send(Side::Client, vec![Frame::write(AT, vec![0; lead])]);
+            traffic.packets.clear();
+            let plain = || Frame::write(AT, [0; 1200]);
+            let flawed = plain().set(Field::RdmapVersion, 2);
+            traffic.send(Side::Client, vec![Frame::write(AT, &decoy[..]), plain(), plain(), flawed]);
+            let violations = judge(&traffic.packets, WHOLE).0;
+            assert_eq!(violations, [("rdmap-version", Side::Client)], "{crc} {reserved} {lead}");
+        }
     }
 }
 
