@@ -12,6 +12,8 @@ use crate::peer::Cancel;
 use crate::{Peer, portmap};
 
 const RETRY_AFTER: Duration = Duration::from_millis(100);
+/// The most connections that Linux lets wait at a listener by default.
+const MAX_BACKLOG: usize = 4096;
 
 /// The far end: a server such as `rping -s -P`, or a client such as `rping -c` in a loop.
 #[derive(Debug)]
@@ -124,6 +126,14 @@ impl Target {
             }
         }
         Err(io::Error::other("no client connected"))
+    }
+
+    /// Drops the connections that wait to be accepted.
+    pub(crate) fn clear_backlog(&self) -> io::Result<()> {
+        let Route::Listen(listener) = &self.route else { return Ok(()) };
+        listener.set_nonblocking(true)?;
+        listener.incoming().take(MAX_BACKLOG).map_while(Result::ok).for_each(drop);
+        listener.set_nonblocking(false)
     }
 
     /// Tries `attempt` until it succeeds or the time for recovery is up.

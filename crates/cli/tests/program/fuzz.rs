@@ -110,6 +110,16 @@ fn it_starts_a_client_for_each_case_and_finds_nothing_in_ours() {
 }
 
 #[test]
+fn a_connection_that_one_client_leaves_behind_is_not_taken_for_the_next_ones() {
+    let (address, folder) = (own_address(), tempfile::tempdir().unwrap());
+    let flags = format!("--seed 1 --cases 5 --timeout 20 --recovery 1 --out {}", folder.path().display());
+    let script = r#""$0" ping -c -a "$1"; : <>"/dev/tcp/${1/://}""#;
+    let mut fuzzer = command(&format!("fuzz --listen {address} --no-port-mapper {flags} --"));
+    fuzzer.args(["bash", "-c", script, env!("CARGO_BIN_EXE_iwarp"), &address.to_string()]);
+    assert!(Run::of(&mut fuzzer).exits(0).out.contains("5 cases"));
+}
+
+#[test]
 fn a_finding_is_shrunk_saved_with_its_capture_and_replayed() {
     let (server, folder) = (ping_server(""), tempfile::tempdir().unwrap());
     let (faulty, file) = (relay(server.address, IGNORES_CRC), folder.path().join("accepted-bad-crc-1.txt"));

@@ -222,6 +222,10 @@ impl Fuzzer {
         let Some(mut client) = self.process().filter(|_| self.far_end() == Role::Initiator) else {
             return (connection(), None);
         };
+        // The last client may have connected again before it ended. That connection would be taken for the
+        // new client's, and so on for every client after it.
+        client.stop();
+        let _ = self.target.clear_backlog();
         // If it does not start, no connection comes, and that is reported.
         let _ = client.restart();
         let result = connection();
