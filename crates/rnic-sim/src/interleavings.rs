@@ -72,7 +72,7 @@ fn no_byte_lands_after_a_revoke_returns() {
                 let window = window.clone();
                 move || window.revoke()
             }),
-            Box::new(move || pd.device().0.stags.revoke(stag, pd.domain.id)),
+            Box::new(move || _ = pd.device().0.stags.revoke(stag, pd.domain.id)),
         ];
         let revokers = ways.map(|revoke| {
             let revoked = revoked.clone();
